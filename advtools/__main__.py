@@ -1,0 +1,3 @@
+from advtools.stages.cli import main
+
+main()

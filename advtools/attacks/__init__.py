@@ -1,0 +1,1 @@
+"""The optimisation loop, and one file an objective."""

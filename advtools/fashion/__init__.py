@@ -1,0 +1,1 @@
+"""Clothes parsers, fabrics and naturalness losses."""

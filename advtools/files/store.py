@@ -1,0 +1,162 @@
+"""Stage files: the HDF5 layout of docs/files.md, read and written."""
+
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from advtools.errors import InputError, reason
+from advtools.files import guard
+from advtools.files.disk import atomic, file_digest
+from advtools.files.header import Header
+from advtools.files.photos import Entry, Item
+
+VERSION = 1
+STREAM = Path("-")
+
+
+class _Fields(dict):
+    """Values from a file, so that a missing one is the file's fault and says so."""
+
+    def __init__(self, values: Mapping[str, Any], owner: str) -> None:
+        super().__init__(values)
+        self.owner = owner
+
+    def __missing__(self, key: str) -> Any:
+        raise InputError(f"{self.owner} is damaged: it lacks '{key}'")
+
+    def __or__(self, other: Any) -> "_Fields":
+        return _Fields(dict(self) | other, self.owner)
+
+
+class Reader:
+    """An open, checked stage file. Photos are read one at a time."""
+
+    def __init__(self, file: h5py.File, path: Path, label: str) -> None:
+        self.file, self.path, self.label = file, path, label
+        with self._reading():
+            if self._attribute("format") != "advtools":
+                raise InputError(f"{label} is an HDF5 file, but not one of advtools'")
+            if (version := self._attribute("format_version")) != VERSION:
+                raise InputError(f"{label} has format version {version}, and this release reads {VERSION}: upgrade advtools")
+            guard.check(file)
+            self.header = Header(**self._json(file["header"]))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError) as error:
+            raise InputError(f"{self.label} is damaged or unsafe: {reason(error)}") from error
+
+    def _attribute(self, name: str) -> Any:
+        attributes = self.file.attrs
+        return attributes[name] if name in attributes and attributes.get_id(name).shape == () else None
+
+    def _json(self, node: h5py.Dataset) -> Any:
+        return json.loads(node[()], object_hook=partial(_Fields, owner=self.label))
+
+    def _arrays(self, group: h5py.Group) -> dict[str, np.ndarray]:
+        with self._reading():
+            return _Fields({name: node[()] for name, node in group.items() if name != "info"}, self.label)
+
+    @cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The arrays that belong to no one photo."""
+        with self._reading():
+            return self._arrays(self.file["arrays"])
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        with self._reading():
+            infos = sorted((int(key), key, self._json(group["info"])) for key, group in self.file["items"].items())
+            if not all(isinstance(info["name"], str) and int(info["sha256"], 16) >= 0 for *_, info in infos):
+                raise ValueError("a photo's name or hash is no text")
+        if len(infos) != len(self.header.indices):
+            raise InputError(f"{self.label} is incomplete: it holds {len(infos)} of {len(self.header.indices)} photos")
+        return [Entry(index, info, partial(self._item, index, key, info)) for index, key, info in infos]
+
+    def _item(self, index: int, key: str, info: dict[str, Any]) -> Item:
+        return Item(index, info, self._arrays(self.file["items"][key]))
+
+    @cached_property
+    def sha256(self) -> str:
+        return file_digest(self.path)
+
+
+@contextmanager
+def read(source: Path | str, *kinds: str) -> Iterator[Reader]:
+    """Open a stage file, or standard input for `-`. With `kinds`, any other kind is refused."""
+    path, label = Path(source), str(source)
+    with ExitStack() as stack:
+        if path == STREAM:
+            path, label = Path(stack.enter_context(tempfile.TemporaryDirectory()), "stdin.h5"), "standard input"
+            with path.open("wb") as spool:  # HDF5 needs to seek
+                if not sys.stdin.isatty():
+                    shutil.copyfileobj(sys.stdin.buffer, spool)
+            if not path.stat().st_size:
+                raise InputError("nothing arrived on standard input: the stage before this one failed or was given -o")
+        if not path.is_file():
+            raise InputError(f"no such file: {label}")
+        try:
+            file = stack.enter_context(h5py.File(path, "r", locking=False))
+        except OSError as error:
+            raise InputError(f"{label} is not a whole HDF5 file: {reason(error)}") from error
+        reader = Reader(file, path, label)
+        if kinds and reader.header.kind not in kinds:
+            raise InputError(f"{label} is a file of kind '{reader.header.kind}'; this needs {' or '.join(kinds)}")
+        yield reader
+
+
+def _put(group: h5py.Group, arrays: Mapping[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        # Encoded photos do not shrink. Bands of rows let runs of zeros cost almost nothing.
+        rows = max(1, min(len(array), (1 << 20) // max(1, array[0].nbytes)))
+        packing = {} if array.ndim == 1 else {"compression": 1, "shuffle": array.itemsize > 1}
+        group.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, **packing)
+
+
+def _text(value: Any) -> np.bytes_:
+    return np.bytes_(json.dumps(value, sort_keys=True))
+
+
+def write(
+    path: Path,
+    header: Header,
+    arrays: Mapping[str, np.ndarray] | None = None,
+    items: Iterable[Item] = (),
+    parts: Sequence[Path] = (),
+) -> None:
+    """Write a whole file. The items of the files in `parts` are copied in as stored, without decompression."""
+    # Through a Python file, a full disk is an ordinary OSError; HDF5's own driver can crash on one.
+    with atomic(path) as scratch, scratch.open("w+b") as raw, h5py.File(raw, "w") as file:
+        file.attrs.update(format="advtools", format_version=VERSION, kind=header.kind)
+        file["header"] = _text(vars(header))
+        _put(file.create_group("arrays"), arrays or {})
+        stored = file.create_group("items")
+        for item in items:
+            group = stored.create_group(f"{item.index:06d}")
+            group["info"] = _text(item.info)
+            _put(group, item.arrays)
+        for part in parts:
+            with h5py.File(part, "r", locking=False) as source:
+                for key in source["items"]:
+                    if key not in stored:
+                        source.copy(source["items"][key], stored, key)
+
+
+def indices_in(path: Path) -> list[int]:
+    with read(path) as reader:
+        return [int(key) for key in reader.file["items"]]
+
+
+def is_hdf5(path: Path) -> bool:
+    return h5py.is_hdf5(path)

@@ -1,0 +1,1 @@
+"""Whole stages, from input files to output files."""

@@ -1,0 +1,1 @@
+"""Success, AP, SSIM and intervals."""

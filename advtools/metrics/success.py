@@ -1,0 +1,64 @@
+"""What counts as a fabricated object, a lost one and an extra one."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from advtools.models.detections import Detections, area, intersection, iou
+
+MATCH = 0.5  # IoU above which two boxes are one object
+
+
+def rate(count: int, of: int) -> dict[str, float | None]:
+    """A share with its 95% Wilson interval; all None when there is nothing to count."""
+    if not of:
+        return {"count": 0, "of": 0, "rate": None, "low": None, "high": None}
+    z = 1.959964
+    centre, spread = count + z * z / 2, z * math.sqrt(count * (of - count) / of + z * z / 4)
+    low, high = ((centre + sign * spread) / (of + z * z) for sign in (-1, 1))
+    return {"count": count, "of": of, "rate": count / of, "low": max(low, 0.0), "high": min(high, 1.0)}
+
+
+def mean(values: list[float]) -> dict[str, float | None]:
+    """A mean of values that cannot be negative, with its 95% normal interval."""
+    if len(values) < 2:
+        return {"of": len(values), "mean": float(values[0]) if values else None, "low": None, "high": None}
+    centre, spread = float(np.mean(values)), 1.959964 * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    return {"of": len(values), "mean": centre, "low": max(0.0, centre - spread), "high": centre + spread}
+
+
+def matched(first: Detections, second: Detections) -> tuple[np.ndarray, np.ndarray]:
+    """Which of each list have a partner of their own in the other."""
+    overlaps = first.overlaps(second)
+    found, used = np.zeros(len(first), bool), np.zeros(len(second), bool)
+    for i, j in sorted(np.argwhere(overlaps > MATCH).tolist(), key=lambda pair: -overlaps[tuple(pair)]):
+        if not found[i] and not used[j]:
+            found[i] = used[j] = True
+    return found, used
+
+
+def outside(detections: Detections, box: np.ndarray) -> np.ndarray:
+    """The objects that have at least half their area outside a box."""
+    return intersection(detections.boxes, box[None])[:, 0] <= area(detections.boxes) / 2
+
+
+@dataclass(frozen=True)
+class Fabricated:
+    anywhere: bool  # the paper's success
+    placed: bool
+    objects: int  # on the clean photo
+    lost: int
+    outside: int  # clean objects outside the wanted box
+    lost_outside: int
+    extra: int  # new objects but the one asked for
+
+
+def judge(clean: Detections, attacked: Detections, target: str, box: np.ndarray) -> Fabricated:
+    wanted = attacked.is_a(target)
+    fit = np.where(wanted, iou(attacked.boxes, box[None])[:, 0], -1)
+    kept, old = matched(clean, attacked)
+    asked_for = bool((wanted & ~old).any())
+    away = outside(clean, box)
+    counts = (len(clean), (~kept).sum(), away.sum(), (away & ~kept).sum(), (~old).sum() - asked_for)
+    return Fabricated(bool(wanted.any()), bool((fit > MATCH).any()), *map(int, counts))

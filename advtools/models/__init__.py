@@ -1,0 +1,1 @@
+"""One contract, one adapter a family, loading by name, and scoring."""

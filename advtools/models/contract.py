@@ -1,0 +1,186 @@
+"""The one contract between models and attacks. An adapter gives a `Spec` and a `forward`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from advtools.errors import InputError
+from advtools.models.predictor import Predictor
+from advtools.models.spec import Spec
+
+MASK_SIDE = 14
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Differentiable predictions before NMS, in canvas pixels. Confidence is sigmoid(logit) times objectness."""
+
+    boxes: Tensor  # [B, N, 4] x0, y0, x1, y1
+    logits: Tensor  # [B, N, C] each class against everything else
+    objectness: Tensor | None = None  # [B, N] logit that multiplies the confidence
+    proposal: Tensor | None = None  # [B, N] logit that decides whether a two-stage model looks here at all
+    coefficients: Tensor | None = None  # [B, N, P]
+    prototypes: Callable[[], Tensor] | None = None  # [B, P, h, w]; computed only if asked for
+    masks: Callable[[Tensor], Tensor] | None = None  # rows [B, K] to mask logits across each box, [B, K, h, w]
+
+    def take(self, rows: Tensor) -> "Candidates":
+        """The candidates at `rows` [B, K], in full precision and without masks."""
+        parts = (self.boxes, self.logits, self.objectness, self.proposal)
+        return Candidates(*(None if part is None else pick(part, rows).float() for part in parts))  # type: ignore[arg-type]
+
+    def log_conf(self, number: int | None = None) -> Tensor:
+        """[B, N] log-confidence of one class, or of each candidate's best."""
+        logits = self.logits.amax(-1) if number is None else self.logits[..., number]
+        conf = F.logsigmoid(logits.float())
+        return conf if self.objectness is None else conf + F.logsigmoid(self.objectness.float())
+
+
+def pick(values: Tensor, rows: Tensor) -> Tensor:
+    """values[b, rows[b, k]] for values [B, N, ...]."""
+    return values[torch.arange(len(rows), device=rows.device)[:, None], rows]
+
+
+def against_the_rest(logits: Tensor) -> Tensor:
+    """Softmax logits as one-against-the-rest logits: their sigmoid is the softmax."""
+    logits = logits.float()
+    best, place = logits.max(-1, keepdim=True)
+    others = logits.scatter(-1, place, -1e4).logsumexp(-1, keepdim=True)
+    log_p = logits.log_softmax(-1)
+    # 1 - p loses all its digits only for the best class, which is therefore worked out apart.
+    return (log_p - torch.log1p(-log_p.exp().clamp(max=0.9))).scatter(-1, place, best - others)
+
+
+def corners(centres: Tensor, sizes: Tensor) -> Tensor:
+    return torch.cat([centres - sizes / 2, centres + sizes / 2], -1)
+
+
+def normalised(canvas: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    centre, spread = _constants((tuple(mean), tuple(std)), canvas.device)
+    return (canvas - centre) / spread
+
+
+@functools.cache
+def _constants(values: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, device=device)[..., None, None]
+
+
+class _DeepEnough(Exception):
+    """Ends a forward pass once every layer that was asked for has been seen."""
+
+
+class Detector(nn.Module):
+    spec: Spec
+    layers: tuple[str, ...] = ()  # TFA's default feature layers
+    local: bool = False  # whether a crop of the canvas, cut at multiples of `stride`, is seen much as in the whole
+    stride: int = 32
+    fast: bool = False  # whether gradient passes may use bfloat16
+
+    def forward(self, canvas: Tensor, near: Tensor | None = None) -> Candidates:
+        """Candidates for RGB canvases [B, 3, H, W] in [0, 1]. A two-stage model adds some at the box `near`."""
+        raise NotImplementedError
+
+    def named_layers(self) -> dict[str, nn.Module]:
+        return {name: module for name, module in self.named_modules() if name}
+
+    def as_map(self, output: Any, canvas: Tensor) -> Tensor:
+        """A layer's output as a feature map [B, C, h, w]."""
+        if not isinstance(output, Tensor) or output.ndim != 4:
+            raise InputError("that layer gives no feature map; choose a convolutional one")
+        return output
+
+    def select(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
+        """The `Graph` that is scored, and exported to ONNX, for one canvas."""
+        found = self(canvas)
+        if self.spec.multi_label:
+            scores = found.logits[0].sigmoid()
+            rows, classes = torch.nonzero(scores > conf).unbind(1)
+            scores = scores[rows, classes]
+        else:
+            # A confidence is at most its objectness, which rules out most candidates cheaply.
+            bound = found.logits[0].amax(-1) if found.objectness is None else found.objectness[0]
+            rows = torch.nonzero(bound.sigmoid() > conf)[:, 0]
+            best, classes = found.logits[0][rows].max(1)
+            scores = best.sigmoid() if found.objectness is None else best.sigmoid() * bound[rows].sigmoid()
+        outputs = (found.boxes[0][rows], scores, classes)
+        if found.coefficients is None or found.prototypes is None:
+            return outputs
+        return (*outputs, found.coefficients[0][rows], found.prototypes()[0])
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
+    def precision(self, fast: bool = True) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=fast and self.fast)
+
+    def run(
+        self,
+        canvas: Tensor,
+        layers: Sequence[str] = (),
+        candidates: bool = True,
+        near: Tensor | None = None,
+        fast: bool = False,
+    ) -> tuple[dict[str, Tensor], Candidates | None]:
+        """Feature maps and candidates. Without `candidates` the pass stops at the deepest of `layers`."""
+        features: dict[str, Tensor] = {}
+
+        def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> Any:
+            features.setdefault(name, self.as_map(output, canvas))
+            if not candidates and len(features) == len(layers):
+                raise _DeepEnough
+            return output.clone() if isinstance(output, Tensor) else None  # the next layer may work in place
+
+        found = None
+        with contextlib.ExitStack() as stack, contextlib.suppress(_DeepEnough), self.precision(fast):
+            for name in layers:
+                stack.enter_context(self.layer(name).register_forward_hook(functools.partial(keep, name)))
+            # A compiled model is called through `__call__`, and would not see the hooks.
+            found = (self.forward if layers else self)(canvas.contiguous(memory_format=torch.channels_last), near)
+        if missing := set(layers) - set(features):
+            raise InputError(f"the layer '{missing.pop()}' takes no part in a prediction")
+        if found is not None and found.prototypes is not None:
+            found = replace(found, masks=functools.partial(_sampled_masks, found, canvas.shape[2:]))
+        if found is not None and found.masks is not None:
+            found = replace(found, masks=self.precision(fast)(found.masks))
+        return features, found
+
+    def candidates(self, canvas: Tensor, near: Tensor | None = None, fast: bool = False) -> Candidates:
+        found = self.run(canvas, near=near, fast=fast)[1]
+        assert found is not None
+        return found
+
+    def layer(self, name: str) -> nn.Module:
+        if name not in self._named:
+            listed = [known for known in self._named if known.count(".") <= max(n.count(".") for n in self.layers or [""])]
+            raise InputError(f"the model has no layer '{name}'; some that it has: {', '.join(listed[:40])}")
+        return self._named[name]
+
+    @functools.cached_property
+    def _named(self) -> dict[str, nn.Module]:
+        return self.named_layers()
+
+    def predictor(self) -> Predictor:
+        @torch.no_grad()
+        def graph(canvas: np.ndarray, conf: float) -> list[np.ndarray]:
+            tensor = torch.from_numpy(canvas).to(self.device, memory_format=torch.channels_last)
+            return [output.cpu().numpy() for output in self.select(tensor, tensor.new_tensor(conf))]
+
+        return Predictor(self.spec, graph, f"torch {self.device.type}")
+
+
+def _sampled_masks(found: Candidates, canvas: Sequence[int], rows: Tensor) -> Tensor:
+    assert found.prototypes is not None and found.coefficients is not None
+    boxes = pick(found.boxes, rows).detach()
+    steps = (torch.arange(MASK_SIDE, device=boxes.device) + 0.5) / MASK_SIDE
+    xs, ys = (torch.lerp(boxes[..., i, None], boxes[..., i + 2, None], steps) / canvas[1 - i] * 2 - 1 for i in (0, 1))
+    grid = torch.stack(torch.broadcast_tensors(xs[..., None, :], ys[..., None]), -1).flatten(2, 3)
+    sampled = F.grid_sample(found.prototypes().float(), grid, align_corners=False, padding_mode="border")
+    logits = (sampled * pick(found.coefficients, rows).transpose(1, 2)[..., None]).sum(1)
+    return logits.unflatten(2, (MASK_SIDE, MASK_SIDE))

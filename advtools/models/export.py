@@ -1,0 +1,65 @@
+"""Export a model's scoring graph to ONNX, and keep the export only if it agrees with torch."""
+
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from advtools.errors import AdvtoolsError, reason
+from advtools.files import images
+from advtools.files.disk import atomic
+from advtools.models.contract import Detector
+from advtools.models.detections import iou
+from advtools.models.predictor import Graph
+from advtools.models.session import Session
+
+
+class _Scored(nn.Module):
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
+        return self.model.select(canvas, conf)
+
+
+def export(model: Detector, path: Path) -> None:
+    resize = model.spec.resize
+    # A portrait and a landscape photo, so that a size fixed by tracing is caught.
+    canvases = [resize.canvas(images.decode(photo.read_bytes()))[0] for photo in images.sample_photos()]
+    axes = {} if resize.mode == "stretch" else {"canvas": {2: "height", 3: "width"}}
+    try:
+        with atomic(path) as scratch, warnings.catch_warnings(action="ignore"), torch.no_grad():
+            example = (torch.from_numpy(canvases[0]), torch.tensor(0.01))
+            names = ["canvas", "conf"]
+            torch.onnx.export(_Scored(model).eval(), example, scratch, input_names=names, dynamic_axes=axes, dynamo=False)
+            graph = onnx.load(scratch, "protobuf")
+            onnx.helper.set_model_props(graph, {"advtools": json.dumps(model.spec.to_json())})
+            onnx.save(graph, scratch, "protobuf")
+            session = Session(scratch, "cpu")
+            for canvas in canvases:
+                compare(model.predictor().graph, session.scored, canvas)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # the exporter and the runtime have many kinds
+        raise AdvtoolsError(f"no faithful ONNX export of this model ({reason(error)}); use --backend torch") from error
+
+
+def compare(expected: Graph, actual: Graph, canvas: np.ndarray) -> None:
+    """Raise unless the best candidates of one graph are the other's too."""
+    for conf in (0.1, 0.01, 0.0):
+        boxes, scores, classes, *parts = expected(canvas, conf)
+        if len(scores):
+            break
+    other_boxes, other_scores, other_classes, *other_parts = actual(canvas, conf * 0.9)
+    best = np.argsort(-scores)[:5]
+    close = (iou(boxes[best], other_boxes) > 0.98) | (np.abs(boxes[best, None] - other_boxes).max(-1) < 0.5)
+    same = close & (classes[best, None] == other_classes) & (np.abs(scores[best, None] - other_scores) < 2e-3)
+    if not same.any(1).all() or abs(scores.max(initial=0) - other_scores.max(initial=0)) > 2e-3:
+        raise ValueError("its boxes or scores differ from torch's")
+    if len(parts) == 2 and not np.allclose(parts[1], other_parts[1], atol=1e-2 * np.abs(parts[1]).max()):
+        raise ValueError("its mask prototypes differ from torch's")

@@ -1,0 +1,71 @@
+"""The normal prediction path, from 8-bit pixels to detections. It needs no torch, and serves every backend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from advtools.models.detections import Detections, encode_mask, iou
+from advtools.models.spec import Frame, Spec
+
+# From a canvas and a confidence to boxes [N, 4], scores [N] and class numbers [N]; then, for a segmenter,
+# either coefficients [N, P] and prototypes [P, h, w], or each box's own mask probabilities [N, h, w].
+Graph = Callable[[np.ndarray, float], Sequence[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    spec: Spec
+    graph: Graph
+    provider: str
+
+    def detect(self, pixels: np.ndarray, conf: float = 0.5, masks: str | None = None) -> Detections:
+        """The objects above `conf`, best first. Those of the class `masks` get masks, if the model has any."""
+        canvas, frame = self.spec.resize.canvas(pixels)
+        boxes, scores, classes, *parts = self.graph(canvas, conf)
+        rows = self._suppress(boxes, scores, classes, conf)
+        labels = [self.spec.names[number] for number in classes[rows]]
+        placed = frame.clip(frame.to_photo(boxes[rows].astype(float)))
+        codes = []
+        if masks and self.spec.masks:
+            codes = [
+                encode_mask(self._mask(parts, row, boxes[row], frame)) if label == masks else None
+                for row, label in zip(rows, labels)
+            ]
+        return Detections(placed, scores[rows].astype(float), labels, codes)
+
+    def _suppress(self, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, conf: float) -> np.ndarray:
+        rows = np.argsort(-scores, kind="stable")[: min(30_000, int((scores > conf).sum()))]
+        if self.spec.nms is not None and len(rows):
+            keep = np.zeros(len(scores), bool)
+            for number in np.unique(classes[rows]):
+                group = rows[classes[rows] == number]
+                if self.spec.fast_nms:
+                    group = group[:200]
+                    keep[group] = np.triu(iou(boxes[group], boxes[group]), 1).max(0) <= self.spec.nms
+                else:
+                    sized = np.hstack([boxes[group, :2], boxes[group, 2:] - boxes[group, :2]])
+                    keep[group[cv2.dnn.NMSBoxes(sized.tolist(), scores[group].tolist(), 0, self.spec.nms)]] = True
+            rows = rows[keep[rows]]
+        return rows[: self.spec.most]
+
+    def _mask(self, parts: Sequence[np.ndarray], row: int, box: np.ndarray, frame: Frame) -> np.ndarray:
+        """Sample a low-resolution map, which covers `extent` of the photo, at the photo's pixels inside the box."""
+        if self.spec.masks == "prototypes":
+            values = np.einsum("p,phw->hw", parts[0][row], parts[1])
+            extent = frame.to_photo(np.array([0, 0, *frame.canvas[::-1]]))
+            if self.spec.fast_nms:  # YOLACT interpolates probabilities, and allows one more prototype pixel
+                values, box = np.tanh(values / 2), box + np.array([-1, -1, 1, 1]) * frame.canvas[0] / len(values)
+        else:
+            values, extent = np.pad(parts[0][row], 1) - 0.5, frame.to_photo(box)
+            extent = extent + np.array([-1, -1, 1, 1]) * np.tile(extent[2:] - extent[:2], 2) / (len(values) - 2)
+        left, top, right, bottom = frame.clip(frame.to_photo(box)).round().astype(int)
+        mask = np.zeros(frame.photo, np.uint8, order="F")
+        if right > left and bottom > top:
+            step = np.divide(values.shape[::-1], extent[2:] - extent[:2])
+            matrix = np.c_[np.diag(step), (np.array([left, top]) + 0.5 - extent[:2]) * step - 0.5]
+            flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+            size = (right - left, bottom - top)
+            mask[top:bottom, left:right] = cv2.warpAffine(values, matrix, size, None, flags, cv2.BORDER_REPLICATE) > 0
+        return mask

@@ -1,0 +1,53 @@
+"""The predictor that scores a model. With a cached ONNX export, torch is never imported."""
+
+import functools
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import filelock
+
+import advtools
+from advtools.files.disk import cache_dir, digest, sweep
+from advtools.models import deployed
+from advtools.models.locate import ModelRef
+from advtools.models.predictor import Predictor
+from advtools.models.session import Session
+from advtools.models.spec import Spec
+from advtools.progress import log
+
+Backend = Literal["onnx", "torch"]
+
+
+@functools.cache
+def code_key() -> str:
+    """Changes whenever the code that makes a prediction does, so that no cache outlives it."""
+    package = Path(advtools.__file__).parent
+    sources = [path for folder in ("models", "transforms") for path in sorted((package / folder).glob("*.py"))]
+    libraries = [version(name) for name in ("torch", "torchvision", "ultralytics", "transformers", "pillow")]
+    return digest([[digest(path.read_bytes()) for path in [*sources, package / "files/images.py"]], libraries])
+
+
+def _exported(ref: ModelRef) -> Path:
+    path = cache_dir("onnx") / f"{ref.key[:32]}-{code_key()[:8]}.onnx"
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            from advtools.models.export import export
+            from advtools.models.load import load
+
+            log.info("exporting %s to ONNX, once", ref.name)
+            sweep(path)
+            export(load(ref, "cpu"), path)
+    return path
+
+
+def predictor(ref: ModelRef, backend: Backend = "onnx", device: str = "auto", threads: int = 0) -> Predictor:
+    if ref.kind == "onnx" and ref.path:
+        return deployed.predictor(ref, Session(ref.path, device, threads))
+    if backend == "torch":
+        from advtools.models.load import load
+
+        return load(ref, device).predictor()
+    session = Session(_exported(ref), device, threads)
+    return Predictor(Spec.from_json(json.loads(session.metadata["advtools"])), session.scored, session.provider)

@@ -1,0 +1,61 @@
+"""ONNX Runtime sessions: on CUDA only where there is a GPU, and never on the CPU without saying so."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from advtools.errors import InputError, reason
+from advtools.progress import log
+
+
+def has_gpu() -> bool:
+    """Asks the driver, since ONNX Runtime lists CUDA regardless and importing torch takes seconds."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+class Session:
+    def __init__(self, path: Path, device: str = "auto", threads: int = 0) -> None:
+        kind, _, index = device.partition(":")
+        if kind not in ("auto", "cpu", "cuda") or (kind == "cuda" and not has_gpu()):
+            raise InputError(f"cannot use --device {device}: ONNX Runtime runs on cpu, or on cuda where there is a GPU")
+        providers: list = ["CPUExecutionProvider"]
+        if wants_cuda := kind != "cpu" and has_gpu():
+            ort.preload_dlls()  # the CUDA libraries that came with torch
+            cuda = {"device_id": int(index or 0), "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+            providers.insert(0, ("CUDAExecutionProvider", cuda))
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        try:
+            self.session = ort.InferenceSession(path, options, providers)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(f"{path} is no usable ONNX model: {reason(error)}") from error
+        self.provider: str = self.session.get_providers()[0]
+        if wants_cuda and self.provider != "CUDAExecutionProvider":
+            if kind == "cuda":
+                raise InputError(f"cannot use --device {device}: ONNX Runtime could not start CUDA")
+            log.warning("ONNX Runtime could not start CUDA, and scores on the CPU")
+        self.inputs = self.session.get_inputs()
+        self.outputs = self.session.get_outputs()
+        self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
+
+    def __call__(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+        binding = self.session.io_binding()
+        for place, array in zip(self.inputs, arrays):
+            binding.bind_cpu_input(place.name, array)
+        for place in self.outputs:
+            binding.bind_output(place.name)
+        self.session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()
+
+    def scored(self, canvas: np.ndarray, conf: float) -> Sequence[np.ndarray]:
+        """One of our own exports as a `Graph`."""
+        return self(canvas, np.array(conf, np.float32))

@@ -1,0 +1,37 @@
+"""What classic YOLOv5 and Ultralytics models share: numbered layers, each naming those it reads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advtools.models.contract import Detector
+
+
+class Yolo(Detector):
+    local = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.body: Any = nn.ModuleList(model.model[:-1])
+        self.head: Any = model.model[-1]
+        self.strides = [int(stride) for stride in self.head.stride]
+        self.stride = max(32, *self.strides)
+        self.layers = tuple(str(number) for number in self.head.f)
+        self.names = tuple(str(model.names[number]) for number in range(len(model.names)))
+
+    def named_layers(self) -> dict[str, nn.Module]:
+        return {name: module for name, module in self.body.named_modules() if name}
+
+    def head_inputs(self, canvas: Tensor) -> list[Tensor]:
+        outputs: list[Tensor] = []
+        for layer in self.body:
+            known = outputs or [canvas]
+            outputs.append(layer(known[layer.f] if isinstance(layer.f, int) else [known[i] for i in layer.f]))
+        return [outputs[i] for i in self.head.f]
+
+
+def cells(level: Tensor) -> Tensor:
+    """[h * w, 2] column and row of each cell of a feature map."""
+    rows, columns = (torch.arange(side, device=level.device) for side in level.shape[2:])
+    return torch.stack(torch.meshgrid(rows, columns, indexing="ij")[::-1], -1).flatten(0, 1).float()

@@ -1,0 +1,127 @@
+"""Classic anchor-based YOLOv5 checkpoints (v4.0 to v7.0, detection and segmentation), with no clone of its repository.
+
+A checkpoint pickles its layers by class name. The classes here take those names' place; their attributes
+come from the file, and nothing else in it can run.
+"""
+
+import pathlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from advtools.models.contract import Candidates, corners
+from advtools.models.spec import Resize, Spec
+from advtools.models.yolo import Yolo, cells
+
+
+class Stored(nn.Module):
+    """A layer whose parts the checkpoint fills in."""
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+
+class Conv(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.conv(x))
+
+    def fuse(self) -> None:
+        if hasattr(self, "bn"):
+            self.conv: nn.Conv2d = fuse_conv_bn_eval(self.conv, self.bn)
+            del self.bn
+
+
+class Bottleneck(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.cv2(self.cv1(x)) if self.add else self.cv2(self.cv1(x))
+
+
+class C3(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv3(torch.cat([self.m(self.cv1(x)), self.cv2(x)], 1))
+
+
+class BottleneckCSP(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv4(self.act(self.bn(torch.cat([self.cv3(self.m(self.cv1(x))), self.cv2(x)], 1))))
+
+
+class SPP(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.cv1(x)
+        return self.cv2(torch.cat([x, *(pool(x) for pool in self.m)], 1))
+
+
+class SPPF(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = [self.cv1(x)]
+        for _ in range(3):
+            pooled.append(self.m(pooled[-1]))
+        return self.cv2(torch.cat(pooled, 1))
+
+
+class Focus(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1))
+
+
+class Concat(Stored):
+    def forward(self, x: list[Tensor]) -> Tensor:
+        return torch.cat(x, self.d)
+
+
+class Proto(Stored):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cv3(self.cv2(self.upsample(self.cv1(x))))
+
+
+def _inert(*arguments: Any) -> None:
+    """Stands in for `getattr`, with which segmentation files store a method, and for training-time paths."""
+
+
+def allowed_globals() -> list[Any]:
+    blocks = (Conv, Bottleneck, C3, BottleneckCSP, SPP, SPPF, Focus, Concat, Proto)
+    layers = "Conv2d BatchNorm2d SiLU Hardswish LeakyReLU ReLU Identity Upsample MaxPool2d Sequential ModuleList"
+    arrays = {"_reconstruct": np.zeros(0).__reduce__()[0], "scalar": np.float64(0).__reduce__()[0]}
+    return [
+        *((block, f"models.common.{block.__name__}") for block in blocks),
+        (Conv, "models.common.DWConv"),
+        *((Stored, f"models.yolo.{name}") for name in ("Model", "DetectionModel", "SegmentationModel", "Detect", "Segment")),
+        *(getattr(nn, name) for name in layers.split()),
+        *((value, f"numpy.{core}.multiarray.{name}") for name, value in arrays.items() for core in ("core", "_core")),
+        *(np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8"))),
+        *((pathlib.PurePath, f"{module}.{name}Path") for module in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
+        (_inert, "builtins.getattr"),
+    ]
+
+
+class YoloV5(Yolo):
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        model = (checkpoint.get("ema") or checkpoint["model"]).float().eval()
+        super().__init__(model)
+        for module in list(self.modules()):
+            if isinstance(module, Conv):
+                module.fuse()
+            elif isinstance(module, nn.Upsample):
+                module.recompute_scale_factor = None  # files older than this attribute lack it
+        side = (checkpoint.get("opt") or {}).get("imgsz") or (1280 if self.stride == 64 else 640)
+        masks = hasattr(self.head, "proto")
+        resize = Resize("letterbox", side, side, self.stride)
+        self.spec = Spec("yolov5", self.names, resize, nms=0.45, masks="prototypes" if masks else None)
+
+    def forward(self, canvas: Tensor, near: Tensor | None = None) -> Candidates:
+        inputs = self.head_inputs(canvas)
+        boxes, rest = [], []
+        for level, conv, anchors, stride in zip(inputs, self.head.m, self.head.anchors, self.strides):
+            raw = conv(level).permute(0, 2, 3, 1).flatten(1, 2).unflatten(2, (len(anchors), self.head.no))
+            shift, size = (raw[..., :4].float().sigmoid() * 2).split(2, -1)
+            boxes.append((corners(shift - 0.5 + cells(level)[:, None], size * size * anchors) * stride).flatten(1, 2))
+            rest.append(raw.flatten(1, 2))
+        raw, end = torch.cat(rest, 1), 5 + len(self.names)
+        masks: dict[str, Any] = {}
+        if self.spec.masks:
+            masks = {"coefficients": raw[..., end:], "prototypes": lambda: self.head.proto(inputs[0])}
+        return Candidates(torch.cat(boxes, 1), raw[..., 5:end], raw[..., 4], **masks)

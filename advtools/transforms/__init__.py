@@ -1,0 +1,1 @@
+"""Differentiable transforms for attacking, real corruptions for scoring."""
