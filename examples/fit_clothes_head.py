@@ -8,29 +8,30 @@ their person outlines only "some part of a person" is asked for.
 import json
 import random
 import sys
+from itertools import zip_longest
 from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoModel
 
+from advtools.attacks.view import slices
 from advtools.fashion import head
+from advtools.files import photos
+from advtools.files.labels import Labels
+from advtools.models.detections import Detections, decode_mask
 
-GARMENTS = (
-    "blazer blouse bodysuit cape cardigan coat dress hoodie jacket jeans jumper leggings pants romper "
-    "shirt shorts skirt suit sweater sweatshirt swimwear t-shirt top vest"
-).split()
+GARMENTS = ["blazer", "blouse", "bodysuit", "cape", "cardigan", "coat", "dress", "hoodie", "jacket", "jeans", "jumper", "leggings", "pants", "romper", "shirt", "shorts", "skirt", "suit", "sweater", "sweatshirt", "swimwear", "t-shirt", "top", "vest"]
 HEIGHT, WIDTH, EPOCHS, BATCH = 448, 308, 6, 8
 ANY_PERSON, UNKNOWN = 5, 6
 Sample = tuple[np.ndarray, np.ndarray]  # RGB bytes, label map
 
 
 def read_ccp(folder: Path) -> list[Sample]:
-    from PIL import Image
-
     known = {"null": head.BACKGROUND, "skin": head.SKIN, "hair": head.HAIR} | dict.fromkeys(GARMENTS, head.CLOTHES)
     legend = json.loads((folder.parent / "legend.json").read_bytes())
     table = np.array([known.get(legend[str(i)], head.ACCESSORY) for i in range(len(legend))], np.uint8)
@@ -41,21 +42,12 @@ def read_ccp(folder: Path) -> list[Sample]:
 
 
 def read_coco(folder: Path) -> list[Sample]:
-    from PIL import Image
-
-    samples = []
-    for path in sorted((folder / "images").glob("*.jpg")):
-        image = np.array(Image.open(path).convert("RGB"))
+    truth, samples = Labels(folder), []
+    for item, image in photos.readable(photos.collect([folder / "images"])):
+        people = (truth.of(item.name, image.shape[:2], "person") or Detections()).named("person")
         labels = np.zeros(image.shape[:2], np.uint8)
-        text = folder / "labels" / f"{path.stem}.txt"
-        for row in text.read_text().splitlines() if text.exists() else []:
-            kind, *values = row.split()
-            points = np.array(values, float).reshape(-1, 2) * image.shape[1::-1]
-            if kind == "0" and len(points) == 2:
-                corners = np.array([points[0] - points[1] / 2, points[0] + points[1] / 2]).astype(int).tolist()
-                cv2.rectangle(labels, corners[0], corners[1], UNKNOWN, -1)
-            elif kind == "0":
-                cv2.fillPoly(labels, [points.astype(np.int32)], ANY_PERSON)
+        for box, mask in zip_longest(people.boxes.clip(0).astype(int), people.masks):
+            labels[decode_mask(mask) if mask else slices(box)] = ANY_PERSON if mask else UNKNOWN
         samples.append((image, labels))
     return samples
 
@@ -87,7 +79,7 @@ def close_up(sample: Sample) -> Sample:
 
 def crowd(people: list[Sample], background: Sample) -> Sample:
     image, labels = scene(background)
-    for scale in sorted(2 ** random.uniform(-2.7, 0) for _ in range(random.randint(2, 7))):
+    for scale in sorted(2 ** random.uniform(-3.6, 0) for _ in range(random.randint(3, 10))):
         to = (random.random(), random.uniform(0.2, 0.95))
         person, parts = place(random.choice(people), scale, (0.5, 0.5), to, random.gauss(0, 20))
         inside = (parts != head.BACKGROUND) & (parts != UNKNOWN)
@@ -109,9 +101,14 @@ def loss_of(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """Cross-entropy against the set of classes that each label allows, plus the clothes' soft IoU."""
     allowed = torch.cat([torch.eye(5), torch.tensor([[0.0, 1, 1, 1, 1], [1, 1, 1, 1, 1]])])
     chances = logits.float().softmax(1).permute(0, 2, 3, 1)
-    found, true = chances[..., head.CLOTHES] * (labels < ANY_PERSON), labels == head.CLOTHES
+    wrong = -((chances * allowed[labels.long()]).sum(-1) + 1e-7).log()
+    clothes, true, vague = chances[..., head.CLOTHES], labels == head.CLOTHES, labels == ANY_PERSON
+    found = clothes * (labels < ANY_PERSON) * ~vague.any((1, 2), keepdim=True)
     overlap = (found * true).sum() / (found + true - found * true).sum()
-    return -((chances * allowed[labels.long()]).sum(-1) + 1e-7).log().mean() + 0.5 * (1 - overlap)
+    # Left free inside COCO's outlines, the head calls clothes hair or skin. About half of a person is clothes.
+    size = vague.sum((1, 2))
+    bare = ((0.5 - (clothes * vague).sum((1, 2)) / (size + 1)).relu() * (size > 0)).mean()
+    return (wrong * (1 + 2 * vague)).mean() + 0.5 * (1 - overlap) + 0.1 * bare
 
 
 def main(ccp: Path, coco: Path) -> None:

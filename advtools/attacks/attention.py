@@ -1,8 +1,6 @@
 """TFA's attention (Equations 3 to 6), as published and as tuned."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -16,76 +14,95 @@ from advtools.attacks.spaces import Ball
 from advtools.attacks.tfa import Guide
 from advtools.attacks.view import as_levels
 from advtools.errors import InputError
-from advtools.models.contract import Detector
+from advtools.models.contract import Candidates, Detector, pick
 from advtools.models.spec import PAD
+from advtools.settings import Mode
 
-Mode = Literal["dual", "class", "spatial", "none"]
-TOP = 10  # candidates whose confidence is differentiated: the single best reaches only one level of a pyramid
-K = dict(size=0.35, steps=10, eps=8, top=10, focus=1.0, floor=0.0, norm=0)
-
-
-def _weights(features: Tensor, gradient: Tensor, mode: Mode) -> Tensor:
-    by_class = gradient.mean((1, 2), keepdim=True).relu() if mode in ("dual", "class") else 1  # Equations 3 and 4
-    by_place = features.relu() if mode in ("dual", "spatial") else 1  # Equation 5
-    return torch.ones_like(features) * by_class * by_place  # Equation 6
+Maps = dict[str, Tensor]
+OBJECT_SIDE = 0.27  # of the tuned guide's object, as a share of the canvas's width
 
 
-def _gradients(model: Detector, canvas: Tensor, layers: Sequence[str], number: int, box: np.ndarray | None) -> tuple[dict, dict]:
-    """Each layer's features, and the gradient of the target's confidence (of its log, at `box`) with respect to them."""
-    near = None if box is None else canvas.new_tensor(box)
+def _gradients(
+    model: Detector,
+    canvas: Tensor,
+    layers: Sequence[str],
+    score: Callable[[Candidates], Tensor],
+    near: Tensor | None = None,
+) -> tuple[Maps, Maps]:
+    """Each layer's features [C, h, w], and the gradient of a score with respect to them."""
     features, found = model.run(canvas.requires_grad_(), layers, near=near)
     assert found is not None
-    if near is None:
-        score = found.log_conf(number).topk(min(TOP, found.boxes.shape[1])).values.exp().sum()
-    else:
-        merit = Goal(number, near, 0.5).terms(found)
-        best = (merit[1] + 3 * (merit[2] + 1e-3).log()).topk(min(K["top"], merit[1].shape[1])).indices
-        score = merit[0].logits[..., number].gather(1, best).sum()
-        if merit[0].objectness is not None:
-            score = score + merit[0].objectness.gather(1, best).sum()
-    gradients = torch.autograd.grad(score, list(features.values()), materialize_grads=True)
+    gradients = torch.autograd.grad(score(found), list(features.values()), materialize_grads=True)
     return {name: value[0].detach() for name, value in features.items()}, {n: g[0] for n, g in zip(features, gradients)}
 
 
-def _checked(guide: Guide) -> Guide:
-    if not any(weight.any() and weight.isfinite().all() for weight in guide.weights.values()):
-        raise InputError(f"the target's confidence has no gradient at {', '.join(guide.weights)}; choose other layers")
-    return guide
+def _combined(factors: dict[str, tuple[Tensor, Tensor]], features: Maps, mode: Mode) -> Maps:
+    """Equation 6 and its ablations, from each layer's class and spatial attention."""
+    weights = {
+        layer: torch.ones_like(features[layer])
+        * (by_class if mode in ("dual", "class") else 1)
+        * (by_place if mode in ("dual", "spatial") else 1)
+        for layer, (by_class, by_place) in factors.items()
+    }
+    if not any(weight.any() for weight in weights.values()) or not all(w.isfinite().all() for w in weights.values()):
+        raise InputError(f"the target's confidence has no usable gradient at {', '.join(weights)}; choose other layers")
+    return weights
 
 
-def published(model: Detector, pixels: np.ndarray, features: dict[str, Tensor], number: int, box: np.ndarray, mode: Mode) -> Guide:
+def published(model: Detector, pixels: np.ndarray, features: Maps, number: int, box: np.ndarray, mode: Mode) -> Guide:
     """Attention on the guide as it is, whose `features` were extracted before."""
+
+    def confidence(found: Candidates) -> Tensor:
+        # The single best candidate would reach only one level of a pyramid.
+        return found.log_conf(number).topk(min(10, found.boxes.shape[1])).values.exp().sum()
+
     canvas, frame = model.spec.resize.canvas(pixels)
-    _, gradients = _gradients(model, torch.from_numpy(canvas).to(model.device), list(features), number, None)
-    weights = {layer: _weights(features[layer], gradients[layer], mode) for layer in features}
-    return _checked(Guide(features, weights, frame.canvas, frame.to_canvas(box)))
+    _, gradients = _gradients(model, torch.from_numpy(canvas).to(model.device), list(features), confidence)
+    factors = {
+        n: (gradients[n].mean((1, 2), keepdim=True).relu(), features[n].relu()) for n in features
+    }  # Equations 3-5
+    return Guide(features, _combined(factors, features, mode), frame.canvas, frame.to_canvas(box))
 
 
 def _staged(model: Detector, pixels: np.ndarray, box: np.ndarray) -> tuple[Tensor, np.ndarray]:
     """The guide on a canvas, its object centred and scaled to a size that fits any photo; and the object's box."""
     height, width = model.spec.resize.frame((480, 640)).canvas
-    scale = min(K["size"] * width / np.sqrt(np.prod(box[2:] - box[:2])), 0.7 * height / (box[2:] - box[:2]).max())
-    small = cv2.resize(pixels, [max(1, round(side * scale)) for side in pixels.shape[1::-1]], interpolation=cv2.INTER_AREA)
-    shift = (np.array([width, height]) / 2 - (box[:2] + box[2:]) / 2 * scale).round()
-    canvas = cv2.warpAffine(small, np.c_[np.eye(2), shift], (width, height), borderValue=(PAD,) * 3)
-    return as_levels([canvas], model.device), box * scale + np.tile(shift, 2)
+    size, middle = np.maximum(box[2:] - box[:2], 1), np.array([width, height]) // 2 // model.stride * model.stride
+    scale = min(OBJECT_SIDE * width / np.sqrt(size.prod()), 0.7 * height / size.max())
+    centre = (box[:2] + box[2:]) / 2
+    if scale < 1:  # a plain warp would alias
+        pixels = cv2.resize(
+            pixels, [max(1, round(side * scale)) for side in pixels.shape[1::-1]], interpolation=cv2.INTER_AREA
+        )
+    matrix = np.c_[np.eye(2) * max(scale, 1), (middle - centre * scale).round()]
+    canvas = cv2.warpAffine(pixels, matrix, (width, height), borderValue=(PAD,) * 3)
+    return as_levels([canvas], model.device), np.r_[middle - size * scale / 2, middle + size * scale / 2]
 
 
-def tuned(model: Detector, pixels: np.ndarray, layers: Sequence[str], number: int, box: np.ndarray, mode: Mode) -> Guide:
-    """Attention on a guide that is first scaled and sharpened, and then narrowed to the cells that decide."""
+def tuned(
+    model: Detector, pixels: np.ndarray, layers: Sequence[str], number: int, box: np.ndarray, mode: Mode
+) -> Guide:
+    """Attention on a guide that is first scaled, and sharpened to a higher confidence.
+
+    The published weights fall on so few values that matching those leaves the box, and often the class, open.
+    These are flatter, take channels that count against the class too, and mark the cells that the score depends on.
+    """
     centre = (box[:2] + box[2:]) / 2 / pixels.shape[1::-1]
     levels, box = _staged(model, pixels, box)
     goal = Goal(number, levels.new_tensor(box), 0.5)
 
-    def confidence(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    def doubt(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
         return goal.loss(model.candidates(images, goal.box, fast=True))
 
-    sharp = optimise(Ball(levels, K["eps"]), confidence, Momentum(K["eps"] / 4, 10), State(0, levels, []), K["steps"])
-    features, gradients = _gradients(model, sharp.variable.round() / 255, layers, number, box)
-    guide = Guide(features, {}, (levels.shape[2], levels.shape[3]), box, tuple(centre))
-    weights = {}
-    for layer, gradient in gradients.items():
-        cells = gradient.norm(dim=0, keepdim=True)
-        weights[layer] = (_weights(features[layer], gradient, mode) + 1e-12) ** K.get("pw", 1)
-        weights[layer] = (weights[layer] / weights[layer].mean() + K["floor"]) * cells ** K["focus"]
-    return _checked(replace(guide, weights=weights))
+    def evidence(found: Candidates) -> Tensor:
+        near, log_conf, fit, _ = goal.terms(found)
+        merit = log_conf + 3 * (fit + 1e-3).log()
+        best = merit.topk(min(30 if model.local else 1, merit.shape[1])).indices
+        return sum(pick(part, best).sum() for part in (near.logits[..., number], near.objectness) if part is not None)  # type: ignore[return-value]
+
+    sharp = optimise(Ball(levels, 8), doubt, Momentum(2, 10), State(0, levels, []), 10 if model.local else 4).variable
+    features, gradients = _gradients(model, sharp.round() / 255, layers, evidence, goal.box)
+    factors = {
+        n: (g.norm(dim=(1, 2), keepdim=True) ** 0.5, g.norm(dim=0, keepdim=True) ** 0.25) for n, g in gradients.items()
+    }
+    return Guide(features, _combined(factors, features, mode), (levels.shape[2], levels.shape[3]), box, tuple(centre))

@@ -17,7 +17,7 @@ from advtools.models.detections import Detections
 
 NEAREST = 64  # candidates that share the work
 GOOD_FIT = 0.75  # IoU beyond which a box need not improve
-K = dict(iou=3.0, temp=1.0, rival=1.0, hold=1.0, extra=1.0)
+K = dict(iou=3.0, temp=1.0, rival=1.0, hold=1.0, extra=1.0, hm=0.15)
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
@@ -44,7 +44,12 @@ class Goal:
         """The nearest candidates; their log-confidence, IoU, and the target's lead over every other class."""
         near = nearest(found, self.box, NEAREST)
         rivals = near.logits.masked_fill(torch.arange(near.logits.shape[2], device=self.box.device) == self.number, -30)
-        return near, near.log_conf(self.number), box_iou(near.boxes, self.box), near.logits[..., self.number] - rivals.amax(-1)
+        return (
+            near,
+            near.log_conf(self.number),
+            box_iou(near.boxes, self.box),
+            near.logits[..., self.number] - rivals.amax(-1),
+        )
 
     def reached(self, found: Candidates) -> Tensor:
         """Whether the real prediction path is likely to report the object."""
@@ -56,7 +61,11 @@ class Goal:
 
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
         near, log_conf, fit, lead = self.terms(found)
-        merit = log_conf + K["iou"] * (fit.clamp(max=GOOD_FIT) + 1e-3).log() + K["rival"] * F.logsigmoid(lead + 2) * (log_conf.detach() > -2)
+        merit = (
+            log_conf
+            + K["iou"] * (fit.clamp(max=GOOD_FIT) + 1e-3).log()
+            + K["rival"] * F.logsigmoid(lead + 2) * (log_conf.detach() > -2)
+        )
         if near.proposal is not None:
             merit = merit + F.logsigmoid(near.proposal)
         return -(merit * K["temp"]).logsumexp(1) / K["temp"], self._reached(log_conf, fit, lead)
@@ -67,18 +76,22 @@ class Hold:
 
     MOST = 100  # confident candidates looked at
 
-    def __init__(self, view: View, clean: Sequence[Detections], box: np.ndarray, goal: Goal) -> None:
+    def __init__(self, view: View, clean: Sequence[Detections], box: np.ndarray, goal: Goal, conf: float) -> None:
         def padded(rows: list[Tensor]) -> Tensor:  # one row more, so that no dimension is empty
-            return pad_sequence([F.pad(row, [0, 0] * (row.ndim - 1) + [0, 1]) for row in rows], batch_first=True).to(goal.box.device)
+            return pad_sequence([F.pad(row, [0, 0] * (row.ndim - 1) + [0, 1]) for row in rows], batch_first=True).to(
+                goal.box.device
+            )
 
-        names, self.goal = view.model.spec.names, goal
+        names, self.goal, self.bar = view.model.spec.names, goal, math.log(conf)
         self.boxes = padded([view.boxes(own.boxes) for own in clean])
-        self.numbers = padded([torch.tensor([names.index(label) for label in own.labels], dtype=torch.long) for own in clean])
+        self.numbers = padded(
+            [torch.tensor([names.index(label) for label in own.labels], dtype=torch.long) for own in clean]
+        )
         self.needed = padded([torch.tensor(outside(own, box)) for own in clean])
 
     def loss(self, found: Candidates, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and whether all seems to hold."""
-        boxes, numbers, bar = self.boxes[rows], self.numbers[rows], math.log(self.goal.conf)
+        boxes, numbers, bar = self.boxes[rows], self.numbers[rows], self.bar
         with torch.no_grad():
             top = found.log_conf().topk(min(self.MOST * 3, found.boxes.shape[1])).indices
         found = found.take(top)
@@ -93,5 +106,7 @@ class Hold:
         known = ((fit > MATCH) & (best[..., None] == numbers[:, None])).any(2)
         wanted = (best == self.goal.number) & (box_iou(found.boxes, self.goal.box) > MATCH)
         over = torch.where(known | wanted, -1, log_conf - bar)
-        loss = K["hold"] * (short + 0.1).relu().sum(1) + K["extra"] * (over + 0.1).relu().topk(min(4, over.shape[1])).values.sum(1)
-        return loss, (short.amax(1) < 0.02) & (over.amax(1) < 0.02)
+        loss = K["hold"] * (short + K["hm"]).relu().sum(1) + K["extra"] * (over + K["hm"]).relu().topk(
+            min(4, over.shape[1])
+        ).values.sum(1)
+        return loss, (short.amax(1) < 0.0) & (over.amax(1) < 0.0)

@@ -80,7 +80,11 @@ def optimise(
         moved = rule(variable.detach(), gradient.nan_to_num(0, 0, 0), loss.detach(), state.memory, state.step, steps)
         state.variable, state.step = space.project(moved, rows), state.step + 1
         if len(staying) < len(rows):
-            rows, state.variable, state.memory = rows[staying], state.variable[staying], [m[staying] for m in state.memory]
+            rows, state.variable, state.memory = (
+                rows[staying],
+                state.variable[staying],
+                [m[staying] for m in state.memory],
+            )
         if after_step:
             after_step(state)
     else:

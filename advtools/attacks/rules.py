@@ -26,7 +26,9 @@ class Rule:
     def start(self, variable: Tensor) -> list[Tensor]:
         return [torch.zeros_like(variable) for _ in range(self.slots)]
 
-    def __call__(self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int) -> Tensor:
+    def __call__(
+        self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
+    ) -> Tensor:
         raise NotImplementedError
 
 
@@ -36,7 +38,9 @@ class Sign(Rule):
 
     size: float
 
-    def __call__(self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int) -> Tensor:
+    def __call__(
+        self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
+    ) -> Tensor:
         return variable - self.size * gradient.sign()
 
 
@@ -53,7 +57,9 @@ class Momentum(Rule):
     sharpness: float = 4.0
     slots = 1
 
-    def __call__(self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int) -> Tensor:
+    def __call__(
+        self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
+    ) -> Tensor:
         typical = gradient.abs().mean(tuple(range(1, gradient.ndim)), keepdim=True) + 1e-30
         memory[0] = torch.lerp(gradient / typical, memory[0], self.momentum if step else 0)
         return variable.add((memory[0] * self.sharpness).clamp_(-1, 1), alpha=-self.size / (1 + step / self.half_life))
@@ -68,7 +74,9 @@ class Adam(Rule):
     betas: tuple[float, float] = (0.9, 0.999)
     slots = 2
 
-    def __call__(self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int) -> Tensor:
+    def __call__(
+        self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
+    ) -> Tensor:
         memory[:] = [torch.lerp(new, old, beta) for new, old, beta in zip((gradient, gradient**2), memory, self.betas)]
         mean, square = (value / (1 - beta ** (step + 1)) for value, beta in zip(memory, self.betas))
         return variable - _decayed(self.size, self.last, step, steps) * mean / (square.sqrt() + 1e-12)
@@ -80,7 +88,9 @@ class DeepFool(Rule):
 
     overshoot: float = 0.02
 
-    def __call__(self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int) -> Tensor:
+    def __call__(
+        self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
+    ) -> Tensor:
         reach = _each(loss.clamp(min=0) + 1e-3, variable) * (1 + self.overshoot)
         return variable - reach * gradient / (_dot(gradient, gradient) + 1e-20)
 
@@ -92,7 +102,9 @@ class LBFGS(Rule):
     size: float
     slots = 2 + 2 * 7  # the last point and gradient, then pairs of their changes, newest first
 
-    def __call__(self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int) -> Tensor:
+    def __call__(
+        self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
+    ) -> Tensor:
         changes = [variable - memory[0], gradient - memory[1]] if step else memory[2:4]
         memory[:] = [variable, gradient, *changes, *memory[2:-2]]
         pairs = [(s, y, torch.where(_dot(s, y) > 1e-12, 1 / _dot(s, y), 0)) for s, y in zip(memory[2::2], memory[3::2])]
@@ -115,5 +127,7 @@ class Trials(Rule):
     draws: Tensor
     needs_gradient = False
 
-    def __call__(self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int) -> Tensor:
+    def __call__(
+        self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
+    ) -> Tensor:
         return self.draws[step].expand_as(variable)

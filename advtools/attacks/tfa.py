@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advtools.attacks.view import View
+from advtools.files.pattern import anchor
 from advtools.models.spec import Frame
 
 
@@ -35,22 +36,21 @@ class Guide:
 
     @staticmethod
     def restored(arrays: Any, prefix: str, layers: list[str], device: torch.device) -> "Guide":
-        maps = ({n: torch.from_numpy(arrays[f"{prefix}.{role}.{n}"]).to(device) for n in layers} for role in ("features", "weights"))
+        maps = (
+            {n: torch.from_numpy(arrays[f"{prefix}.{role}.{n}"]).to(device) for n in layers}
+            for role in ("features", "weights")
+        )
         height, width, *rest = arrays[f"{prefix}.geometry"].tolist()
         return Guide(next(maps), next(maps), (int(height), int(width)), np.array(rest[:4]), tuple(rest[4:]) or None)
+
+    @property
+    def half(self) -> np.ndarray:
+        return (self.box[2:] - self.box[:2]) / 2
 
     def shift(self, frame: Frame, stride: int) -> np.ndarray:
         """How far the object moves, x and y in canvas pixels: whole cells, so that no feature is resampled."""
         assert self.centre is not None
-        half = np.minimum((self.box[2:] - self.box[:2]) / 2, np.divide(frame.content[::-1], 2))
-        centre = np.multiply(self.centre, frame.content[::-1]).clip(half, frame.content[::-1] - half) + frame.offset
-        return ((centre - (self.box[:2] + self.box[2:]) / 2) / stride).round().astype(int) * stride
-
-    def box_on(self, frame: Frame, stride: int) -> np.ndarray:
-        """Where the object should appear on a photo, in its pixels."""
-        if self.centre is None:
-            return frame.clip(frame.to_photo(self.box * np.tile(np.divide(frame.canvas, self.canvas)[::-1], 2)))
-        return frame.clip(frame.to_photo(self.box + np.tile(self.shift(frame, stride), 2)))
+        return anchor(frame, self.centre, self.half, stride) - (self.box[:2] + self.half).round().astype(int)
 
 
 class FeatureLoss:
@@ -64,7 +64,9 @@ class FeatureLoss:
         if self.guide.centre is None:
             return F.interpolate(values[None], shape, mode="bilinear")
         cell = 2 ** round(math.log2(self.guide.canvas[1] / values.shape[2]))
-        left, top = ((self.guide.shift(self.view.frame, self.view.model.stride) - self.view.window[:2]) // cell).tolist()
+        left, top = (
+            (self.guide.shift(self.view.frame, self.view.model.stride) - self.view.window[:2]) // cell
+        ).tolist()
         room = max(abs(left), abs(top), *shape)
         return F.pad(values[None], [room] * 4)[..., room - top :, room - left :][..., : shape[0], : shape[1]]
 

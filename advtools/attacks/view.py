@@ -67,7 +67,9 @@ def _reframed(images: Tensor, box: np.ndarray, wanted: np.ndarray, fill: float) 
 class Scene:
     """The views of all the models attacked together, and the region of the photo that they need."""
 
-    def __init__(self, models: Sequence[Detector], shape: Shape, focus: np.ndarray | None = None, margin: float = 0) -> None:
+    def __init__(
+        self, models: Sequence[Detector], shape: Shape, focus: np.ndarray | None = None, margin: float = 0
+    ) -> None:
         self.shape, self.device = shape, models[0].device
         self.views = [View(model, shape, focus, margin) for model in models]
         needs = np.array([view.needs() for view in self.views])

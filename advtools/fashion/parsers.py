@@ -40,7 +40,7 @@ def _regions(person: np.ndarray) -> Iterator[tuple[slice, slice]]:
     """A box with some room around each patch of `person`, largest first."""
     stats = cv2.connectedComponentsWithStats(person.astype(np.uint8))[2][1:]
     for left, top, width, height, size in stats[np.argsort(-stats[:, 4])]:
-        room = max(width, height) // 4 + 8
+        room = max(width, height) // 4 + 14
         if size >= 40:
             yield slice(max(0, top - room), top + height + room), slice(max(0, left - room), left + width + room)
 
@@ -72,7 +72,14 @@ class Parser:
         pixels = _resized(photo, [max(1, round(side * scale)) for side in photo.shape[:2]])
         long = max(pixels.shape[:2])
         chances = self._look(pixels, SIDE)
-        small = [box for box in _regions(chances[..., 0] > 0.3) if max(pixels[box].shape[:2]) < long * 0.35]
+        # A far person shows only faintly at first, so even a faint patch gets a closer look.
+        faint = (box for least in (0.4, 0.06) for box in _regions(chances[..., 0] > least))
+        small: list[tuple[slice, slice]] = []
+        covered = np.zeros(pixels.shape[:2], bool)
+        for box in faint:
+            if max(pixels[box].shape[:2]) < long * 0.4 and covered[box].mean() < 0.5:
+                small.append(box)
+                covered[box] = True
         for box in small[:MOST_ZOOMS]:
             chances[box] = 0.25 * chances[box] + 0.75 * self._look(pixels[box], ZOOM)
         person, clothes = chances[..., 0] > 0.5, chances[..., 1]
@@ -89,7 +96,11 @@ def schp(session: Session) -> Parse:
     side = declared if isinstance(declared, int) else 473
     names = [output.name for output in session.outputs]
     # The fused map is called `logits`, or follows the plain parsing map.
-    maps = [i for i, out in enumerate(session(np.zeros((1, 3, side, side), np.float32))) if out.ndim == 4 and out.shape[1] in _SCHP]
+    maps = [
+        i
+        for i, out in enumerate(session(np.zeros((1, 3, side, side), np.float32)))
+        if out.ndim == 4 and out.shape[1] in _SCHP
+    ]
     if not maps:
         raise InputError("that ONNX parser has no output with SCHP's 20 LIP or 18 ATR classes")
     fused = names.index("logits") if "logits" in names else maps[-1]
@@ -112,7 +123,9 @@ class Segmenter:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         universal = hasattr(hub.pretrained("AutoConfig", folder), "mask_feature_size")
-        self.net: Any = hub.pretrained(f"AutoModelFor{'Universal' if universal else 'Semantic'}Segmentation", folder).to(device)
+        self.net: Any = hub.pretrained(
+            f"AutoModelFor{'Universal' if universal else 'Semantic'}Segmentation", folder
+        ).to(device)
         self.processor = hub.pretrained("AutoImageProcessor", folder)
         self.labels: dict[int, str] = self.net.config.id2label
 
@@ -120,7 +133,9 @@ class Segmenter:
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         inputs = self.processor(np.ascontiguousarray(pixels), return_tensors="pt", input_data_format="channels_last")
         outputs = self.net(**inputs.to(self.net.device))
-        return self.processor.post_process_semantic_segmentation(outputs, target_sizes=[pixels.shape[:2]])[0].cpu().numpy()
+        return (
+            self.processor.post_process_semantic_segmentation(outputs, target_sizes=[pixels.shape[:2]])[0].cpu().numpy()
+        )
 
 
 def load_parser(name: str | None, device: torch.device) -> Parser:

@@ -6,7 +6,10 @@ from importlib.metadata import version
 from typing import Any
 
 import advtools
+from advtools.cluster import parse_shard
+from advtools.errors import InputError
 from advtools.files.disk import digest
+from advtools.provenance import history
 
 KINDS = ("features", "attention", "adversarial", "universal", "clothes", "styled")
 
@@ -28,6 +31,7 @@ class Header:
     commands: list[str] = field(default_factory=list)  # this file's own, after those of its inputs
     device: str = "cpu"
     versions: dict[str, str] = field(default_factory=versions)
+    results: dict[str, Any] = field(default_factory=dict)  # what a universal run found
 
     def __post_init__(self) -> None:
         shapes = [(self.settings, dict), (self.models, list), (self.inputs, dict), (self.commands, list)]
@@ -43,6 +47,26 @@ class Header:
         models = [(model["sha256"], model.get("spec")) for model in self.models]
         whole = {"kind": self.kind, "models": digest(models), "photo count": self.total, "versions": self.versions}
         return whole | self.settings | {f"{role} input": value for role, value in self.inputs.items()}
+
+    def derived(
+        self,
+        kind: str,
+        settings: dict[str, Any],
+        models: list[dict[str, Any]],
+        inputs: dict[str, str],
+        shard: str | None,
+        device: str,
+    ) -> "Header":
+        """The header of a stage that reads this file. A shard's output is the same shard of the next file."""
+        own = list(parse_shard(shard))
+        if shard and self.shard not in ([0, 1], own):
+            raise InputError(
+                f"the input is shard {self.shard[0]}/{self.shard[1]} already; leave out --shard, or merge first"
+            )
+        inputs = inputs | {self.kind: digest(self.identity())}
+        return Header(
+            kind, settings, models, inputs, self.total, own if shard else self.shard, history(self.commands), device
+        )
 
     def fingerprint(self) -> str:
         return digest([self.identity(), self.shard])

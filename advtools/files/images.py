@@ -17,7 +17,9 @@ from advtools.errors import InputError, reason
 Shape = tuple[int, int]  # height, width
 MAX_PIXELS = 210_000_000
 MAX_BYTES = 1 << 30
-SUFFIXES = {f".{s}" for s in "jpg jpeg jpe jfif mpo png apng webp avif heic heif hif tif tiff bmp gif jp2 ppm pgm".split()}  # noqa: SIM905
+SUFFIXES = {
+    f".{s}" for s in ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "heic", "heif", "hif", "tif", "tiff", "bmp", "gif", "jp2", "ppm", "pgm"]
+}
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")  # none starts a program
 _SIGNATURE = "advtools"
 
@@ -98,7 +100,9 @@ def encode_png(pixels: np.ndarray, source: bytes | None = None) -> bytes:
     if source is not None and pixels.ndim == 3:
         with _opened(source) as image:
             profile = image.info.get("icc_profile") or b""
-    return encode(pixels, "PNG", pnginfo=signed, compress_level=1, icc_profile=profile if profile[16:19] == b"RGB" else None)
+    return encode(
+        pixels, "PNG", pnginfo=signed, compress_level=1, icc_profile=profile if profile[16:19] == b"RGB" else None
+    )
 
 
 def is_ours(data: bytes) -> bool:

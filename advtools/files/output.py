@@ -90,7 +90,7 @@ def is_stream(output: Path | str | None) -> bool:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     folder = parts_folder(path)
     lock = filelock.FileLock(folder / "lock", timeout=0)
     try:
@@ -121,9 +121,14 @@ def claim(output: Path | str | None, header: Header, inputs: Iterable[Path] = ()
         return
     path = Path(str(output))
     check_output(path, inputs)
-    if path.exists() and path.suffix.lower() not in (".h5", ".hdf5") and path.stat().st_size and not store.is_hdf5(path):
+    if (
+        path.exists()
+        and path.suffix.lower() not in (".h5", ".hdf5")
+        and path.stat().st_size
+        and not store.is_hdf5(path)
+    ):
         raise InputError(f"the output {path} exists and is no HDF5 file; choose another name")
     with ExitStack() as stack:
         if cluster.rank() == 0:
-            stack.enter_context(_locked(path))
+            stack.enter_context(locked(path))
         yield Output(path, header)

@@ -1,11 +1,12 @@
 """The photos of a run: found from files, folders and lists, named, and measured before any is decoded."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -166,6 +167,42 @@ def readable(entries: Sequence[Entry]) -> Iterator[tuple[Item, np.ndarray]]:
         item, pixels = decoded(entry.load())
         if pixels is not None:
             yield item, pixels
+
+
+def difference(changed: np.ndarray, clean: np.ndarray) -> np.ndarray:
+    """A perturbation as it is stored: in 8 bits where those hold it."""
+    delta = changed.astype(np.int16) - clean
+    return delta.astype(np.int8) if -128 <= delta.min() <= delta.max() <= 127 else delta
+
+
+def census(entries: Sequence[Entry]) -> dict[str, int]:
+    """How many photos are unreadable, and how many have each clothes status."""
+    states = ("unreadable" if "error" in entry.info else entry.info.get("status") for entry in entries)
+    return dict(Counter(str(state) for state in states if state))
+
+
+def stems(entries: Sequence[Entry]) -> list[str]:
+    """A file name for each photo, without suffix, that names no folder and that no other has in any letter case."""
+
+    def safe(text: str) -> str:
+        cleaned = re.sub(r'[\x00-\x1f/\\:*?"<>|]+', "_", text).lstrip(". ")
+        return cleaned.encode(errors="replace")[-200:].decode(errors="ignore") or "photo"
+
+    paths = [PurePosixPath(entry.info["name"]) for entry in entries]
+    chosen = [safe(path.stem) for path in paths]
+    longer = [
+        [safe(f"{path.parent}/{path.stem}".removeprefix("./")) for path in paths],
+        [safe(str(path)) for path in paths],
+    ]
+    for fallback in longer:
+        counts = Counter(stem.casefold() for stem in chosen)
+        chosen = [stem if counts[stem.casefold()] == 1 else other for stem, other in zip(chosen, fallback)]
+    taken: set[str] = set()
+    for place, entry in enumerate(entries):
+        while chosen[place].casefold() in taken:
+            chosen[place] += f"-{entry.index}"
+        taken.add(chosen[place].casefold())
+    return chosen
 
 
 def fingerprint(entries: Sequence[Entry]) -> str:

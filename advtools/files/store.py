@@ -15,7 +15,7 @@ import numpy as np
 
 from advtools.errors import InputError, reason
 from advtools.files import guard
-from advtools.files.disk import atomic, file_digest
+from advtools.files.disk import atomic
 from advtools.files.header import Header
 from advtools.files.photos import Entry, Item
 
@@ -46,7 +46,9 @@ class Reader:
             if self._attribute("format") != "advtools":
                 raise InputError(f"{label} is an HDF5 file, but not one of advtools'")
             if (version := self._attribute("format_version")) != VERSION:
-                raise InputError(f"{label} has format version {version}, and this release reads {VERSION}: upgrade advtools")
+                raise InputError(
+                    f"{label} has format version {version}, and this release reads {VERSION}: upgrade advtools"
+                )
             guard.check(file)
             self.header = Header(**self._json(file["header"]))
 
@@ -86,10 +88,6 @@ class Reader:
 
     def _item(self, index: int, key: str, info: dict[str, Any]) -> Item:
         return Item(index, info, self._arrays(self.file["items"][key]))
-
-    @cached_property
-    def sha256(self) -> str:
-        return file_digest(self.path)
 
 
 @contextmanager

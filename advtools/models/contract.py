@@ -158,7 +158,9 @@ class Detector(nn.Module):
 
     def layer(self, name: str) -> nn.Module:
         if name not in self._named:
-            listed = [known for known in self._named if known.count(".") <= max(n.count(".") for n in self.layers or [""])]
+            listed = [
+                known for known in self._named if known.count(".") <= max(n.count(".") for n in self.layers or [""])
+            ]
             raise InputError(f"the model has no layer '{name}'; some that it has: {', '.join(listed[:40])}")
         return self._named[name]
 

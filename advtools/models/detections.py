@@ -11,6 +11,7 @@ from advtools.names import canonical
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 Mask = dict[str, Any]  # COCO run-length code
+CROWD = -1.0  # in place of a score, marks a labelled region in which nothing counts, for or against
 
 
 @dataclass(frozen=True)

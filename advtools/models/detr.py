@@ -19,7 +19,9 @@ class Detr(Detector):
         self.kind = pretrained("AutoConfig", folder).model_type
         if self.kind not in ("detr", "rt_detr", "rt_detr_v2", "yolos"):
             raise InputError(f"{folder} holds a '{self.kind}' model; advtools takes DETR, RT-DETR and YOLOS")
-        self.net: Any = pretrained("AutoModelForObjectDetection", folder, attn_implementation="sdpa", dtype=torch.float32)
+        self.net: Any = pretrained(
+            "AutoModelForObjectDetection", folder, attn_implementation="sdpa", dtype=torch.float32
+        )
         processor, config = pretrained("AutoImageProcessor", folder), self.net.config
         self.statistics = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
         size = processor.size
@@ -30,7 +32,9 @@ class Detr(Detector):
             resize = Resize("shortest", size["shortest_edge"], size["longest_edge"], multiple, "antialias")
         self.softmax = not self.kind.startswith("rt_detr")
         names = tuple(config.id2label.get(i, "N/A") for i in range(config.num_labels))
-        self.spec = Spec(self.kind, names, resize, multi_label=not self.softmax, most=getattr(config, "num_queries", 100))
+        self.spec = Spec(
+            self.kind, names, resize, multi_label=not self.softmax, most=getattr(config, "num_queries", 100)
+        )
         if self.kind == "yolos":
             self.layers = (list(self._blocks())[config.num_hidden_layers * 2 // 3],)
         else:

@@ -36,7 +36,9 @@ def export(model: Detector, path: Path) -> None:
         with atomic(path) as scratch, warnings.catch_warnings(action="ignore"), torch.no_grad():
             example = (torch.from_numpy(canvases[0]), torch.tensor(0.01))
             names = ["canvas", "conf"]
-            torch.onnx.export(_Scored(model).eval(), example, scratch, input_names=names, dynamic_axes=axes, dynamo=False)
+            torch.onnx.export(
+                _Scored(model).eval(), example, scratch, input_names=names, dynamic_axes=axes, dynamo=False
+            )
             graph = onnx.load(scratch, "protobuf")
             onnx.helper.set_model_props(graph, {"advtools": json.dumps(model.spec.to_json())})
             onnx.save(graph, scratch, "protobuf")

@@ -14,5 +14,7 @@ def fuse_norms(backbone: nn.Module) -> None:
         for (_, conv), (name, norm) in pairwise(children):
             if type(conv) is nn.Conv2d and type(norm).__name__.endswith("BatchNorm2d"):
                 statistics = (norm.running_mean, norm.running_var, getattr(norm, "eps", 1e-5))
-                conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics, norm.weight, norm.bias)
+                conv.weight, conv.bias = fuse_conv_bn_weights(
+                    conv.weight, conv.bias, *statistics, norm.weight, norm.bias
+                )
                 setattr(parent, name, nn.Identity())

@@ -81,7 +81,9 @@ def _build(ref: ModelRef) -> Detector:
     if ref.path is None:
         return make(ref.source)
     if ref.kind == "onnx":
-        raise InputError(f"{ref.name} is an ONNX file, which has no gradients: attack its checkpoint, then evaluate on it")
+        raise InputError(
+            f"{ref.name} is an ONNX file, which has no gradients: attack its checkpoint, then evaluate on it"
+        )
     if ref.kind == "hub":
         from advtools.models.detr import Detr
 
@@ -95,17 +97,19 @@ def _build(ref: ModelRef) -> Detector:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(ref: ModelRef, device: torch.device) -> Detector:
+def _load(ref: ModelRef, device: torch.device, compiled: bool) -> Detector:
     model = _build(ref).eval().requires_grad_(False).to(device)
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.fast = has_bfloat16(device)
+    if compiled:  # on a GPU this mode also replays each pass as a CUDA graph
+        model.compile(mode="reduce-overhead" if device.type == "cuda" else None)
     return model
 
 
-def load(ref: ModelRef, device: str = "auto") -> Detector:
-    return _load(ref, pick_device(device))
+def load(ref: ModelRef, device: str = "auto", compiled: bool = False) -> Detector:
+    return _load(ref, pick_device(device), compiled)
 
 
 def record(ref: ModelRef, model: Detector) -> dict[str, Any]:

@@ -33,6 +33,10 @@ class ModelRef:
     names: tuple[str, ...] | None = None  # from a .names file beside weights that hold none
 
     @property
+    def files(self) -> list[Path]:
+        return [self.path] if self.path else []
+
+    @property
     def key(self) -> str:
         """Equal for two references only if they predict alike."""
         return digest([self.sha256, self.names, "_320" in self.name])
@@ -48,7 +52,9 @@ def download(url: str, path: Path) -> Path:
             with atomic(path) as scratch:
                 download_url_to_file(url, str(scratch), progress=False)
         except OSError as error:
-            raise InputError(f"cannot download {url} ({reason(error)}); fetch it yourself and save it as {path}") from error
+            raise InputError(
+                f"cannot download {url} ({reason(error)}); fetch it yourself and save it as {path}"
+            ) from error
     return path
 
 

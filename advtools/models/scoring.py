@@ -4,7 +4,6 @@ import functools
 import json
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
 
 import filelock
 
@@ -16,8 +15,7 @@ from advtools.models.predictor import Predictor
 from advtools.models.session import Session
 from advtools.models.spec import Spec
 from advtools.progress import log
-
-Backend = Literal["onnx", "torch"]
+from advtools.settings import Backend
 
 
 @functools.cache

@@ -80,7 +80,10 @@ class _Torchvision(Detector):
         masks = getattr(getattr(net, "roi_heads", None), "mask_head", None) is not None
         self.spec = Spec("torchvision", names, resize, multi_label=True, masks="boxed" if masks else None)
         self.local = not transform.fixed_size
-        pyramid = [f"backbone.fpn.layer_blocks.{i}" for i in range(len(getattr(net.backbone, "fpn", []) and net.backbone.fpn.layer_blocks))]
+        pyramid = [
+            f"backbone.fpn.layer_blocks.{i}"
+            for i in range(len(getattr(net.backbone, "fpn", []) and net.backbone.fpn.layer_blocks))
+        ]
         self.layers = tuple(pyramid[-3:] or ["backbone.features", "backbone.extra.0"])
         if "backbone.features.1.0" in self.named_layers() and not hasattr(net.backbone, "scale_weight"):
             self.layers = ("backbone.features.0", "backbone.features.1")  # SSDlite calls its blocks one by one
@@ -109,10 +112,17 @@ class OneStage(_Torchvision):
         images, features = self._features(canvas)
         levels = list(features.values())
         outputs = self.net.head(levels)
-        anchors = self.net.anchor_generator(images, [level.new_empty(0, 0, *level.shape[2:], dtype=torch.float) for level in levels])
-        boxes, logits = self._decode(self.net.box_coder, outputs["bbox_regression"], anchors), outputs["cls_logits"].float()
+        anchors = self.net.anchor_generator(
+            images, [level.new_empty(0, 0, *level.shape[2:], dtype=torch.float) for level in levels]
+        )
+        boxes, logits = (
+            self._decode(self.net.box_coder, outputs["bbox_regression"], anchors),
+            outputs["cls_logits"].float(),
+        )
         if "bbox_ctrness" in outputs:  # FCOS scores the geometric mean of class and centre-ness
-            log_p = (torch.nn.functional.logsigmoid(logits) + torch.nn.functional.logsigmoid(outputs["bbox_ctrness"].float())) / 2
+            log_p = (
+                torch.nn.functional.logsigmoid(logits) + torch.nn.functional.logsigmoid(outputs["bbox_ctrness"].float())
+            ) / 2
             logits = log_p - torch.log(1e-7 - torch.expm1(log_p))
         elif isinstance(self.net, detection.ssd.SSD):
             logits = _without_background(logits)
@@ -125,7 +135,9 @@ class TwoStage(_Torchvision):
         rpn, heads, levels = self.net.rpn, self.net.roi_heads, list(features.values())
         scores, offsets = detection.rpn.concat_box_prediction_layers(*rpn.head(levels))
         scores, offsets = scores.float().view(len(canvas), -1), offsets.view(len(canvas), -1, 4)
-        anchors = rpn.anchor_generator(images, [level.new_empty(0, 0, *level.shape[2:], dtype=torch.float) for level in levels])
+        anchors = rpn.anchor_generator(
+            images, [level.new_empty(0, 0, *level.shape[2:], dtype=torch.float) for level in levels]
+        )
         proposals = clip_boxes_to_image(self._decode(rpn.box_coder, offsets, anchors), canvas.shape[2:])
         rows = torch.stack([_choose(*own, near) for own in zip(proposals.detach(), scores.detach())])
         proposals = pick(proposals, rows)

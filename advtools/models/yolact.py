@@ -54,7 +54,9 @@ class Yolact(Detector):
         sides = torch.tensor([[scale * math.sqrt(ratio) for ratio in RATIOS] for scale in SCALES])
         self.sides: Tensor = nn.Buffer(sides, persistent=False)
         resize = Resize("stretch", SIDE, SIDE, method="float")
-        self.spec = Spec("yolact", tuple(names), resize, 0.5, fast_nms=True, multi_label=True, most=100, masks="prototypes")
+        self.spec = Spec(
+            "yolact", tuple(names), resize, 0.5, fast_nms=True, multi_label=True, most=100, masks="prototypes"
+        )
 
     def _pyramid(self, canvas: Tensor) -> list[Tensor]:
         x = F.max_pool2d(self.backbone.bn1(self.backbone.conv1(normalised(canvas, MEAN, STD))).relu(), 3, 2, 1)
@@ -76,7 +78,9 @@ class Yolact(Detector):
         )
         centres = torch.cat([(cells(level) + 0.5) * SIDE / level.shape[2] for level in levels])
         centres = centres[:, None].expand(-1, len(RATIOS), -1).flatten(0, 1)
-        sides = torch.cat([row.repeat(level.shape[2] * level.shape[3]) for row, level in zip(self.sides, levels)])[:, None]
+        sides = torch.cat([row.repeat(level.shape[2] * level.shape[3]) for row, level in zip(self.sides, levels)])[
+            :, None
+        ]
         return Candidates(
             corners(centres + 0.1 * offsets[..., :2] * sides, sides * (0.2 * offsets[..., 2:]).exp()),
             against_the_rest(logits)[..., 1:],
@@ -88,7 +92,9 @@ class Yolact(Detector):
 def from_state(state: Mapping[str, Tensor], names: Sequence[str] | None) -> Yolact:
     unused = re.compile(r"backbone\.layer\d|fpn\.downsample_layers\.[2-9]|semantic_seg_conv")
     state = {key: value for key, value in state.items() if not unused.match(key)}
-    depths = [sum(bool(re.fullmatch(rf"backbone\.layers\.{i}\.\d+\.conv1\.weight", key)) for key in state) for i in range(4)]
+    depths = [
+        sum(bool(re.fullmatch(rf"backbone\.layers\.{i}\.\d+\.conv1\.weight", key)) for key in state) for i in range(4)
+    ]
     count = len(state["prediction_layers.0.conf_layer.bias"]) // len(RATIOS) - 1
     names = names or (COCO if count == len(COCO) else [f"class {i + 1}" for i in range(count)])
     if len(names) != count:

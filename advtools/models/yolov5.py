@@ -89,11 +89,18 @@ def allowed_globals() -> list[Any]:
     return [
         *((block, f"models.common.{block.__name__}") for block in blocks),
         (Conv, "models.common.DWConv"),
-        *((Stored, f"models.yolo.{name}") for name in ("Model", "DetectionModel", "SegmentationModel", "Detect", "Segment")),
+        *(
+            (Stored, f"models.yolo.{name}")
+            for name in ("Model", "DetectionModel", "SegmentationModel", "Detect", "Segment")
+        ),
         *(getattr(nn, name) for name in layers.split()),
         *((value, f"numpy.{core}.multiarray.{name}") for name, value in arrays.items() for core in ("core", "_core")),
         *(np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i4", "i8"))),
-        *((pathlib.PurePath, f"{module}.{name}Path") for module in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
+        *(
+            (pathlib.PurePath, f"{module}.{name}Path")
+            for module in ("pathlib", "pathlib._local")
+            for name in ("Posix", "Windows")
+        ),
         (_inert, "builtins.getattr"),
     ]
 

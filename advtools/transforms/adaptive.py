@@ -20,7 +20,9 @@ def blurred(images: Tensor, size: int, sigma: float) -> Tensor:
 
 
 def _resampled(images: Tensor, factor: float) -> Tensor:
-    small = F.interpolate(images, [max(1, round(side * factor)) for side in images.shape[2:]], mode="bilinear", antialias=factor < 0.5)
+    small = F.interpolate(
+        images, [max(1, round(side * factor)) for side in images.shape[2:]], mode="bilinear", antialias=factor < 0.5
+    )
     return F.interpolate(small, images.shape[2:], mode="bilinear")
 
 

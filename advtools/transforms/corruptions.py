@@ -55,9 +55,16 @@ _KINDS = {
     "median": _Kind(lambda x, v, _: cv2.medianBlur(x, int(v)), _odd, "an odd kernel size"),
     "bits": _Kind(lambda x, v, _: _bits(x, v), lambda v: v in range(1, 9), "a depth from 1 to 8"),
     "resize": _Kind(lambda x, v, _: _resize(x, v), lambda v: 0 < v <= 4, "a factor above 0, up to 4"),
-    "scale": _Kind(lambda x, v, rng: _resize(x, rng.uniform(1 - v, 1 + v)), lambda v: 0 < v < 1, "a spread below 1", (0.2, 0.5)),
+    "scale": _Kind(
+        lambda x, v, rng: _resize(x, rng.uniform(1 - v, 1 + v)), lambda v: 0 < v < 1, "a spread below 1", (0.2, 0.5)
+    ),
     "colour": _Kind(_colour, lambda v: 0 <= v <= 1, "a shift from 0 (equalise) to 1", (0, 0.2)),
-    "noise": _Kind(lambda x, v, rng: _shifted(x, rng.uniform(-v, v, x.shape)), lambda v: 0 < v <= 1, "an amplitude up to 1", (0.05, 0.15)),
+    "noise": _Kind(
+        lambda x, v, rng: _shifted(x, rng.uniform(-v, v, x.shape)),
+        lambda v: 0 < v <= 1,
+        "an amplitude up to 1",
+        (0.05, 0.15),
+    ),
 }
 _SPELLINGS = {"jpg": "jpeg", "color": "colour", "bit-depth": "bits", "bitdepth": "bits", "scaling": "scale"}
 

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo test test-slow lint bench
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@
+
+demo: install
+	PATH="$(abspath $(BIN)):$$PATH" bash examples/demo.sh out/demo
+
+test: install
+	$(BIN)/pytest -q
+
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# JOBS chooses rows of docs/results.md, as in `make bench JOBS="speed tfa"`.
+bench: install
+	$(BIN)/pip install --quiet -e '.[bench]'
+	PYTHONPATH=examples $(BIN)/python -m bench $(JOBS)

@@ -1,0 +1,157 @@
+"""FashionAdv: hide people by retexturing their clothes.
+
+Treu et al., "Fashion-Guided Adversarial Attack on Person Segmentation", CVPR Workshops 2021.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advtools.attacks.loop import Space, State, optimise
+from advtools.attacks.rules import Adam
+from advtools.attacks.spaces import Ball, rounded
+from advtools.attacks.vanish import Vanish
+from advtools.attacks.view import Scene, Victim, as_levels, grown, slices
+from advtools.fashion.fabrics import tiled
+from advtools.fashion.naturalness import Naturalness
+from advtools.fashion.style import StyleNet
+from advtools.models.contract import Detector
+from advtools.models.detections import area, mask_box
+from advtools.settings import Hiding
+from advtools.transforms import corruptions
+from advtools.transforms.adaptive import through
+from advtools.transforms.eot import transformed
+
+# The paper's alpha = 0.2 times lambda1 = 0.75, lambda2 = 1e-6 and beta = 5e3.
+PAPER_WEIGHTS = {"class": 1.0, "mask": 1.0, "ssim": 0.15, "tv": 2e-7, "content": 1e3, "style": 1e3}
+TUNED_WEIGHTS = {"class": 1.0, "mask": 0.0, "ssim": 100.0, "tv": 0.0, "content": 0.0, "style": 0.5}
+K = dict(
+    steps=60,
+    lr=4.0,
+    last=0.2,
+    cells=(1, 2, 6),
+    gains=(0.7, 1.0, 1.0),
+    chroma=0.15,
+    drop=0.03,
+    b1=0.8,
+    reach=70,
+    tile=0.7,
+)
+
+
+class Cloth:
+    """The tuned search space: the fabric laid over the garment's own folds, varied smoothly and in its own colours.
+
+    Free pixels turn into coloured noise whatever the style loss says. Here the variable is a few grids of
+    different fineness, and it moves a pixel only in brightness and along the colours that the fabric has.
+    """
+
+    def __init__(self, clean: Tensor, mask: Tensor, start: Tensor, fabric: np.ndarray) -> None:
+        self.clean, self.mask, self.start = clean, mask, start
+        spread, axes = np.linalg.eigh(np.cov(fabric.reshape(-1, 3).T) + 1e-3 * np.eye(3))
+        basis = (axes * np.sqrt(spread / spread.max())) @ axes.T + K["chroma"] * np.eye(3) + np.ones((3, 3)) / 6
+        self.basis = clean.new_tensor(basis)
+        self.grids = [[math.ceil(side / cell) + 1 for side in clean.shape[2:]] for cell in K["cells"]]
+
+    def zeros(self) -> Tensor:
+        return self.clean.new_zeros(1, sum(math.prod(grid) for grid in self.grids), 3)
+
+    def render(self, variable: Tensor, rows: Tensor) -> Tensor:
+        parts = (variable @ self.basis).split([math.prod(grid) for grid in self.grids], 1)
+        change = sum(
+            F.interpolate(gain * part.unflatten(1, grid).permute(0, 3, 1, 2), self.clean.shape[2:], mode="bilinear")
+            for part, grid, gain in zip(parts, self.grids, K["gains"])
+        )
+        return rounded(torch.lerp(self.clean, (self.start + change).clamp(0, 255), self.mask))
+
+    def project(self, variable: Tensor, rows: Tensor) -> Tensor:
+        return variable.clamp(-K["reach"], K["reach"])
+
+
+def dressed(photo: np.ndarray, mask: np.ndarray, fabric: np.ndarray, whole: int) -> np.ndarray:
+    """The fabric on the clothes, keeping their folds and light. The larger they are, the fainter its print."""
+    largest = cv2.connectedComponentsWithStats(mask.astype(np.uint8))[2][1:, 4].max()
+    cloth = tiled(fabric, photo.shape[:2], int(np.clip(K["tile"] * np.sqrt(largest), 32, 256))).astype(np.float32)
+    ground, grey = cloth.mean((0, 1)), photo.mean(2, keepdims=True, dtype=np.float32)
+    light = grey / (grey[mask].mean() + 1e-3)
+    pattern = (cloth - ground) * np.clip(light, 0.3, 1.5)
+    # SSIM falls by about v / (v + 58) where a print adds the local variance v.
+    variance = (cv2.GaussianBlur(pattern**2, (11, 11), 1.5) - cv2.GaussianBlur(pattern, (11, 11), 1.5) ** 2)[
+        mask
+    ].mean()
+    allowed = min(0.7, K["drop"] * whole / mask.sum())
+    strength = min(1, np.sqrt(58 * allowed / (1 - allowed) / (variance + 1e-3)))
+    tinted = 0.5 * photo + 0.5 * (grey + (ground - ground.mean()) * np.clip(light, 0, 1.5))
+    return np.where(mask[..., None], tinted + strength * pattern, photo).clip(0, 255).astype(np.float32)
+
+
+def _clothed(people: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Who has clothes to change. Trying to hide the others would only spoil everyone else's."""
+    return np.array([mask[slices(box)].sum() > 0.015 * area(box) for box in people.round().astype(int)], bool)
+
+
+@dataclass(frozen=True)
+class Fashion:
+    settings: Hiding
+    models: Sequence[Detector]
+    net: StyleNet
+
+    def __call__(
+        self,
+        victim: Victim,
+        mask: np.ndarray,
+        fabric: np.ndarray,
+        people: Sequence[np.ndarray],
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, int, bool]:
+        """The retextured working copy. `mask` and the boxes of the `people` are in its frame."""
+        settings, paper, shape = self.settings, self.settings.preset == "paper", victim.work.shape[:2]
+        scene, weights = Scene(self.models, shape), (PAPER_WEIGHTS if paper else TUNED_WEIGHTS) | settings.weights
+        box = scene.region if paper else grown(mask_box(mask), 10).clip(0, scene.region[[2, 3, 2, 3]])
+        whole, crop = scene.crop([victim.work]) / 255, slices(box)
+        clean, inside = (as_levels([array[crop]], scene.device) for array in (victim.work, mask[..., None]))
+        space: Space
+        if paper:
+            space, style = Ball(clean, 255 * inside), as_levels([fabric], scene.device)
+            start = space.project(clean + clean.new_tensor(rng.uniform(-8, 8, clean.shape)), torch.arange(1))
+            steps, rule = settings.steps or 200, Adam(settings.step_size or 0.02 * 255)
+        else:
+            style = as_levels([dressed(victim.work[crop], mask[crop], fabric, mask.size)], scene.device)
+            space = Cloth(clean, inside, style, fabric)
+            start, size = space.zeros(), settings.step_size or K["lr"]
+            steps, rule = settings.steps or K["steps"], Adam(size, size * K["last"], (K["b1"], 0.99))
+        natural = Naturalness(
+            self.net, clean / 255, inside, style / 255, weights, clean[0, 0].numel() / mask.size, paper
+        )
+        vanish = Vanish(
+            scene,
+            None if paper else [own[_clothed(own, mask)] for own in people],
+            weights["class"],
+            weights["mask"],
+            fast=not paper,
+        )
+        defences = [corruptions.parse(name) for name in settings.defences] or [corruptions.Corruption()]
+
+        def composed(images: Tensor) -> Tensor:
+            photo = whole.clone()
+            photo[(..., *crop)] = images
+            return photo
+
+        def objective(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
+            seen = through(
+                transformed(composed(images), settings.transforms, paper, rng), defences[step % len(defences)], [rng]
+            )
+            return vanish(seen)[0] + natural(images), rows.bool()
+
+        outcome = optimise(space, objective, rule, State(0, start, []), steps, keep_best=False)
+        return (
+            scene.paste(victim.work, composed(space.render(outcome.variable, torch.arange(1)))[0]),
+            outcome.steps[0],
+            outcome.gradient[0],
+        )

@@ -1,0 +1,202 @@
+"""The stage `audit`: the other stages in turn, at a size that fits a time budget."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from advtools import names
+from advtools.errors import InputError
+from advtools.files import disk, photos
+from advtools.files.labels import Labels, numbering
+from advtools.files.output import locked
+from advtools.jobs import clothes, fabricate, hide
+from advtools.jobs.evaluate import Outputs, Scoring, evaluate
+from advtools.jobs.sample import Seer, shuffled, slug, write_list
+from advtools.models.contract import Detector
+from advtools.models.load import load
+from advtools.models.locate import locate
+from advtools.models.memo import Scorer
+from advtools.progress import log
+from advtools.settings import Fabrication, Hiding, Runtime
+from advtools.transforms import corruptions
+
+BUDGETS = (1, 2, 4, 8)
+UNIVERSAL_EPS = 16
+USUAL_TARGETS = ("dog", "car", "stop sign")
+
+
+@dataclass(frozen=True)
+class Plan:
+    targets: list[str]
+    budgets: list[int]
+    photos: int  # attacked at each budget, for each target
+    steps: int  # the most for one of them
+    universal_steps: int
+    unseen: int
+    people: int  # photos for the clothing attack
+    clothes_steps: int
+
+
+def step_seconds(model: Detector) -> float:
+    canvas = torch.full(
+        (1, 3, *model.spec.resize.frame((480, 640)).canvas), 0.5, device=model.device, requires_grad=True
+    )
+    for _ in range(2):  # the first pass pays for setting up
+        start = time.monotonic()
+        if (score := model.candidates(canvas, fast=True).log_conf().amax()).requires_grad:
+            torch.autograd.grad(score, canvas, materialize_grads=True)[0].sum().item()
+    return max(time.monotonic() - start, 0.005)
+
+
+def plan(
+    seconds: float,
+    step: float,
+    local: bool,
+    targets: list[str],
+    budgets: list[int],
+    fixed: tuple[bool, bool],
+    people: bool,
+) -> Plan:
+    """Share out the time. A slow model gets fewer classes and budgets, unless they are `fixed`, before fewer than 6 photos."""
+    fabrication, universal, clothing = (seconds * share for share in ((0.33, 0.2, 0.27) if people else (0.52, 0.28, 0)))
+    each = step * (14 if local else 22) + 0.03  # one photo's usual steps, checks and scoring
+
+    def room() -> float:
+        return fabrication / (each * len(targets) * len(budgets))
+
+    while room() < 12 and len(targets) > 1 and not fixed[0]:
+        targets = targets[:-1]
+    if room() < 6 and not fixed[1]:
+        budgets = budgets[1::2]
+    dressing = step * 1.3 + 0.03
+    clothes_steps = int(min(60, max(20, clothing / 4 / dressing)))
+    return Plan(
+        targets,
+        budgets,
+        photos=max(1, int(room())),
+        steps=int(min(150, max(10, 3 * (14 if local else 22) * min(1, room())))),
+        universal_steps=int(min(600, max(4, 0.8 * universal / (step * (1.5 if local else 4))))),
+        unseen=int(max(4, 0.2 * universal / step)),
+        people=max(1, int(clothing / (dressing * clothes_steps + 1.5))) * people,
+        clothes_steps=clothes_steps,
+    )
+
+
+def _remembered(path: Path, key: str, make: Callable[[], Plan]) -> Plan:
+    """Timings vary, so the plan is kept: the same command then resumes the same stages."""
+    if path.exists():
+        try:
+            stored = json.loads(disk.read_text(path))
+            if stored["audit"] == key:
+                return Plan(**stored["plan"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} exists and was not made by advtools; choose another folder") from error
+    made = make()
+    disk.write_text(path, json.dumps({"audit": key, "plan": asdict(made)}, indent=1))
+    return made
+
+
+def audit(
+    model: str,
+    images: Sequence[Path],
+    folder: Path,
+    seconds: float,
+    targets: Sequence[str],
+    budgets: Sequence[int],
+    scoring: Scoring,
+    report: Path | None,
+) -> dict[str, Any]:
+    start, ref, entries = time.monotonic(), locate(model), photos.collect(images)
+    net, order = load(ref, scoring.device), shuffled(entries, scoring.seed)
+    classes, defences = names.real(net.spec.names), tuple(corruptions.parse(name).name for name in scoring.defences)
+    usual = [own for name in USUAL_TARGETS if (own := names.find(name, classes))]
+    wanted = list(dict.fromkeys([names.require(name, classes, ref.name) for name in targets] or usual or classes[:3]))
+    if scoring.labels:
+        Labels(scoring.labels, numbering(net.spec.names)).require_any([entry.info["name"] for entry in entries])
+    outputs = Outputs(json=folder / "results.json", report=report or folder / "report.html")
+    outputs.check([*images, *photos.paths(entries), *ref.files, *filter(None, [scoring.labels])])
+    runtime, knows_people = (
+        Runtime(device=scoring.device, backend=scoring.backend),
+        names.find(names.PERSON, classes) is not None,
+    )
+
+    with locked(folder / "plan.json"):
+        key = disk.digest(
+            [ref.key, photos.fingerprint(entries), seconds, wanted, list(budgets), scoring.seed, defences]
+        )
+        fixed = (bool(targets), bool(budgets))
+        size = _remembered(
+            folder / "plan.json",
+            key,
+            lambda: plan(
+                seconds, step_seconds(net), net.local, wanted, sorted(set(budgets or BUDGETS)), fixed, knows_people
+            ),
+        )
+        common: dict[str, Any] = {"conf": scoring.conf, "seed": scoring.seed, "defences": defences}
+        victims = fabricate.Sources([write_list(folder / "victims.txt", order[: size.photos])], models=[model])
+        stages: dict[str, Callable[[Path], None]] = {}
+        for target in size.targets:
+            for eps in reversed(size.budgets):
+                settings = Fabrication(target=target, eps=eps, steps=size.steps, **common)
+                stages[f"{slug(target)}-{classes.index(target)}-eps{eps}"] = partial(
+                    fabricate.attack, victims, settings, runtime
+                )
+        later, stages = dict(list(stages.items())[len(size.budgets) :]), dict(list(stages.items())[: len(size.budgets)])
+        notes = [
+            f"Of the {len(entries)} photos given, {min(size.photos, len(order))} were attacked one by one, to fit {seconds / 60:g} minutes."
+        ]
+        if broken := [entry.info["name"] for entry in entries if entry.shape is None]:
+            notes.append(f"{len(broken)} photos cannot be read: {', '.join(broken[:10])}.")
+
+        held_out, unseen = min(size.unseen, (len(order) + 1) // 2), []
+        if len(order) > 1:
+            unseen = [write_list(folder / "unseen.txt", order[:held_out])]
+            fit = replace(victims, images=[write_list(folder / "fit.txt", order[held_out:][:200])])
+            settings = Fabrication(target=size.targets[0], eps=UNIVERSAL_EPS, steps=size.universal_steps, **common)
+            stages["universal"] = partial(fabricate.universal, fit, settings, runtime)
+            if size.universal_steps < 200:
+                notes.append(
+                    f"The fixed pattern had only {size.universal_steps} steps of fitting: given more time, an attacker would do better."
+                )
+        else:
+            notes.append(
+                "The fixed pattern was not tested: it needs one photo to be fitted on and another to be tried on."
+            )
+
+        seer = Seer(None, Scorer(ref, scoring.backend, scoring.device), order)
+        if people := list(islice(filter(seer.has_people, order[: 10 * size.people + 20]), size.people)):
+            hiding = Hiding(steps=size.clothes_steps, **common)
+            stages["clothes-attack"] = partial(
+                _clothing, write_list(folder / "people.txt", people), model, hiding, runtime
+            )
+        else:
+            notes.append(
+                f"The clothing attack was not run: the model {'found no people' if knows_people else 'has no class for people'}."
+            )
+
+        files = []
+        for name, run in (stages | later).items():
+            # Each kind of attack runs at least once; further classes give way to the clock.
+            if name in later and time.monotonic() - start > 0.85 * seconds and not (folder / f"{name}.h5").exists():
+                notes.append(f"Not run, for lack of time: {name}.")
+                continue
+            log.info("audit: %s", name)
+            run(folder / f"{name}.h5")
+            files.append(folder / f"{name}.h5")
+        results = evaluate(files, replace(scoring, models=[model], images=unseen), outputs, notes=notes)
+    log.info("the report is %s", outputs.report)
+    return results
+
+
+def _clothing(people: Path, model: str, settings: Hiding, runtime: Runtime, output: Path) -> None:
+    parsed, styled = output.with_name("clothes.h5"), output.with_name("styled.h5")
+    clothes.parse_clothes([people], None, runtime, parsed)
+    clothes.select_style(parsed, None, "nearest", None, "tuned", settings.seed, runtime, styled)
+    hide.eot_attack(styled, [model], settings, runtime, output)

@@ -1,0 +1,48 @@
+"""Predictions on clean photos, remembered: every attack and every evaluation of a photo needs the same ones."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from advtools.files.disk import cache_dir, digest
+from advtools.models import scoring
+from advtools.models.detections import Detections
+from advtools.models.locate import ModelRef
+from advtools.settings import Backend
+
+FLOOR = 0.05  # the least confidence that AP counts, as in YOLACT and torchvision
+
+
+class Scorer:
+    """A model's predictor, with that memory. The memory only saves time, so a busy or broken one is passed over."""
+
+    def __init__(self, ref: ModelRef, backend: Backend = "onnx", device: str = "auto", threads: int = 0) -> None:
+        self.ref, self.predictor = ref, scoring.predictor(ref, backend, device, threads)
+        self.key = digest([ref.key, scoring.code_key(), self.predictor.provider])
+        self.lock = threading.Lock()
+        self.database = sqlite3.connect(cache_dir() / "clean.sqlite", 1, isolation_level=None, check_same_thread=False)
+        self._query("PRAGMA synchronous = OFF")
+        self._query("CREATE TABLE IF NOT EXISTS seen (key TEXT PRIMARY KEY, found TEXT)")
+
+    def _query(self, statement: str, *values: str) -> tuple[str] | None:
+        with self.lock, suppress(sqlite3.Error):
+            return self.database.execute(statement, values).fetchone()
+        return None
+
+    def detect(self, pixels: np.ndarray, conf: float, masks: str | None = None) -> Detections:
+        return self.predictor.detect(pixels, min(conf, FLOOR), masks)
+
+    def clean(
+        self, identity: object, pixels: Callable[[], np.ndarray], conf: float, masks: str | None = None
+    ) -> Detections:
+        """`detect`, for pixels that `identity` determines."""
+        key = digest([self.key, identity, min(conf, FLOOR), masks if self.predictor.spec.masks else None])
+        if row := self._query("SELECT found FROM seen WHERE key = ?", key):
+            return Detections.from_json(json.loads(row[0]))
+        found = self.detect(pixels(), conf, masks)
+        self._query("INSERT OR IGNORE INTO seen VALUES (?, ?)", key, json.dumps(found.to_json()))
+        return found

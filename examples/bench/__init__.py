@@ -1,0 +1,1 @@
+"""The benchmark behind docs/results.md. ADVTOOLS_ASSETS names the folder of weights and photos."""
