@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def ahead(work: Callable[[A], B], inputs: Iterable[A], workers: int = 1, depth: int = 2) -> Iterator[B]:
+def ahead(work: Callable[[A], B], inputs: Iterable[A], workers: int = 1, depth: int = 2) -> Generator[B, None, None]:
     """`map`, in order, with at most `depth` inputs a worker under way."""
     pending: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(workers)

@@ -56,15 +56,13 @@ class Aim:
         names = [*self.settings.defences, *["jpeg:75"] * self.settings.eot]
         return [corruptions.parse(name) for name in names] or [Corruption()]
 
-    def goal(self, which: int, view: View, conf: float | None = None) -> Goal:
+    def goal(self, which: int, view: View) -> Goal:
         number = view.model.spec.names.index(self.targets[which])
-        return Goal(number, view.boxes(self.box(view.frame.photo)), conf or min(self.settings.conf + MARGIN, 0.999))
+        return Goal(number, view.boxes(self.box(view.frame.photo)), min(self.settings.conf + MARGIN, 0.999))
 
-    def term(
-        self, which: int, view: View, fast: bool, clean: Sequence[Detections] = (), conf: float | None = None
-    ) -> Term:
+    def term(self, which: int, view: View, fast: bool, clean: Sequence[Detections] = ()) -> Term:
         """The method's loss for one model. `clean` is what `direct` must hold, or the plans that CAA must make true."""
-        model, goal, method = view.model, self.goal(which, view, conf), self.settings.method
+        model, goal, method = view.model, self.goal(which, view), self.settings.method
         if method == "tfa":
             distance, watch = FeatureLoss(self.guides[which], view), self.settings.preset != "paper"
 

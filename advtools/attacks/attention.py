@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advtools.attacks.direct import Goal
+from advtools.attacks.direct import Goal, box_iou, nearest
 from advtools.attacks.loop import State, optimise
 from advtools.attacks.rules import Momentum
 from advtools.attacks.spaces import Ball
@@ -95,8 +95,8 @@ def tuned(
         return goal.loss(model.candidates(images, goal.box, fast=True))
 
     def evidence(found: Candidates) -> Tensor:
-        near, log_conf, fit, _ = goal.terms(found)
-        merit = log_conf + 3 * (fit + 1e-3).log()
+        near = nearest(found, goal.box, 64)
+        merit = near.log_conf(number) + 3 * (box_iou(near.boxes, goal.box) + 1e-3).log()
         best = merit.topk(min(30 if model.local else 1, merit.shape[1])).indices
         return sum(pick(part, best).sum() for part in (near.logits[..., number], near.objectness) if part is not None)  # type: ignore[return-value]
 

@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from advtools.attacks.view import View
 from advtools.metrics.success import MATCH, outside
-from advtools.models.contract import Candidates
+from advtools.models.contract import Candidates, pick
 from advtools.models.detections import Detections
 
-NEAREST = 64  # candidates that share the work
+NEAREST = 24  # candidates that share the work
 GOOD_FIT = 0.75  # IoU beyond which a box need not improve
-K = dict(iou=3.0, temp=1.0, rival=1.0, hold=1.0, extra=1.0, hm=0.15)
+SLACK = 0.15  # log-confidence by which held objects stay clear of the threshold
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
@@ -40,41 +40,34 @@ class Goal:
     box: Tensor
     conf: float
 
-    def terms(self, found: Candidates) -> tuple[Candidates, Tensor, Tensor, Tensor]:
-        """The nearest candidates; their log-confidence, IoU, and the target's lead over every other class."""
-        near = nearest(found, self.box, NEAREST)
-        rivals = near.logits.masked_fill(torch.arange(near.logits.shape[2], device=self.box.device) == self.number, -30)
-        return (
-            near,
-            near.log_conf(self.number),
-            box_iou(near.boxes, self.box),
-            near.logits[..., self.number] - rivals.amax(-1),
-        )
-
-    def reached(self, found: Candidates) -> Tensor:
-        """Whether the real prediction path is likely to report the object."""
-        with torch.no_grad():
-            return self._reached(*self.terms(found)[1:])
-
-    def _reached(self, log_conf: Tensor, fit: Tensor, lead: Tensor) -> Tensor:
-        return ((log_conf > math.log(self.conf)) & (fit > MATCH) & (lead > 0)).any(1)
-
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
-        near, log_conf, fit, lead = self.terms(found)
-        merit = (
-            log_conf
-            + K["iou"] * (fit.clamp(max=GOOD_FIT) + 1e-3).log()
-            + K["rival"] * F.logsigmoid(lead + 2) * (log_conf.detach() > -2)
-        )
+        """The loss, and whether the real prediction path is likely to report the object."""
+        near = nearest(found, self.box, NEAREST)
+        log_conf, fit = near.log_conf(self.number), box_iou(near.boxes, self.box)
+        is_target = torch.arange(near.logits.shape[2], device=self.box.device) == self.number
+        lead = near.logits[..., self.number] - near.logits.masked_fill(is_target, -30).amax(-1)
+        merit = log_conf + 3 * (fit.clamp(max=GOOD_FIT) + 1e-3).log() + F.logsigmoid(lead + 2) * (log_conf > -2)
         if near.proposal is not None:
             merit = merit + F.logsigmoid(near.proposal)
-        return -(merit * K["temp"]).logsumexp(1) / K["temp"], self._reached(log_conf, fit, lead)
+
+        # A more confident box of the class that fits badly would take a well-placed one's place in NMS.
+        best, place = torch.where((fit > MATCH) & (lead > 0), log_conf, -1e4).detach().max(1, keepdim=True)
+        top, rows = found.log_conf(self.number).topk(min(NEAREST, found.boxes.shape[1]))
+        boxes = pick(found.boxes, rows)
+        rival_fit = box_iou(boxes, self.box)
+        rivals = (rival_fit <= MATCH) & (box_iou(boxes, pick(near.boxes, place)) > 0.45) & (top > best) & (best > -2)
+        eclipse = ((top - 3 * (rival_fit + 1e-3).log()) * rivals).sum(1) / rivals.sum(1).clamp(min=1)
+        return eclipse - 2 * (merit / 2).logsumexp(1), (best[:, 0] > math.log(self.conf)) & ~rivals.any(1)
+
+    @torch.no_grad()
+    def reached(self, found: Candidates) -> Tensor:
+        return self.loss(found)[1]
 
 
 class Hold:
     """Keeps the clean detections outside the wanted box above the threshold, and all other objects below it."""
 
-    MOST = 100  # confident candidates looked at
+    MOST = 300  # confident candidates looked at
 
     def __init__(self, view: View, clean: Sequence[Detections], box: np.ndarray, goal: Goal, conf: float) -> None:
         def padded(rows: list[Tensor]) -> Tensor:  # one row more, so that no dimension is empty
@@ -93,7 +86,7 @@ class Hold:
         """The loss, and whether all seems to hold."""
         boxes, numbers, bar = self.boxes[rows], self.numbers[rows], self.bar
         with torch.no_grad():
-            top = found.log_conf().topk(min(self.MOST * 3, found.boxes.shape[1])).indices
+            top = found.log_conf().topk(min(self.MOST, found.boxes.shape[1])).indices
         found = found.take(top)
         fit = box_iou(found.boxes[:, :, None], boxes[:, None])  # [B, candidates, objects]
         log_conf = found.log_conf()
@@ -106,7 +99,5 @@ class Hold:
         known = ((fit > MATCH) & (best[..., None] == numbers[:, None])).any(2)
         wanted = (best == self.goal.number) & (box_iou(found.boxes, self.goal.box) > MATCH)
         over = torch.where(known | wanted, -1, log_conf - bar)
-        loss = K["hold"] * (short + K["hm"]).relu().sum(1) + K["extra"] * (over + K["hm"]).relu().topk(
-            min(4, over.shape[1])
-        ).values.sum(1)
-        return loss, (short.amax(1) < 0.0) & (over.amax(1) < 0.0)
+        loss = (short + SLACK).relu().sum(1) + (over + SLACK).relu().topk(min(4, over.shape[1])).values.sum(1)
+        return loss / 2, (short.amax(1) < 0) & (over.amax(1) < 0)

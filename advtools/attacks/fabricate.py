@@ -1,7 +1,7 @@
 """Image-specific fabrication (TFA's Algorithm 1): a method is a list of phases of the one loop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from advtools.models.detections import Detections, in_fractions, in_pixels
 from advtools.models.predictor import Predictor
 from advtools.transforms.corruptions import Corruption
 
-K = dict(crop=3, margin=64, size=0.8, hl=4, size2=0.4, hl2=6, n2=30, mom=0.5, sharp=4, cconf=0.6, fast=2)
-
 
 @dataclass(frozen=True)
 class Phase:
@@ -28,7 +26,8 @@ class Phase:
     margin: float | None = None  # attack only this many canvas pixels around the box; such a phase proves nothing
     fast: bool = False
     stops_early: bool = True
-    tidy: bool = False  # go on until the clean detections hold too
+    holds: bool = False  # go on until the clean detections hold too
+    tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
     plan: int | None = None  # CAA's; each plan starts from the clean photo
 
 
@@ -41,21 +40,20 @@ def phases(aim: Aim) -> list[Phase]:
         return [
             Phase(settings.steps or 80, Sign(settings.step_size or 1), stops_early=False, plan=plan) for plan in plans
         ]
-    size, fast, tidy = settings.step_size or min(eps, 5), eps >= K["fast"], settings.method == "direct"
+    # Longer steps than these overshoot, whatever the budget; and bfloat16 cannot tell a change of one level.
+    size, fast, tidy = settings.step_size or min(0.8 * eps + 0.2, 4), eps > 1, settings.method == "direct"
+    cropped = (4 if tidy else 5) + 3 * (eps < 3) if all(model.local for model in aim.models) else 0
     wanted = [
-        Phase(
-            K["crop"] * all(model.local for model in aim.models),
-            Momentum(size * K["size"], K["hl"], K["mom"], K["sharp"]),
-            K["margin"],
-            fast,
-        ),
-        Phase(K["n2"], Momentum(size * K["size2"], K["hl2"], K["mom"], K["sharp"]), None, fast, tidy=tidy),
-        Phase(settings.steps or 120, Momentum(size * 0.4, 20, 0.7)),
+        Phase(cropped, Momentum(size, 4), 48, fast),
+        Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
+        Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
+        Phase(60, Momentum(size, 10, 0.8)),
+        Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9)),
     ]
     left, fitted = settings.steps or 10**6, []
     for phase in wanted:
         if steps := min(phase.steps, left):
-            fitted.append(Phase(**vars(phase) | {"steps": steps}))
+            fitted.append(replace(phase, steps=steps))
             left -= steps
     return fitted
 
@@ -73,6 +71,9 @@ class Attempt:
     rank: tuple[int, int] = (-1, 0)  # of `photo`: 0 failed, 1 anywhere, 2 placed; then minus the objects disturbed
     photo: np.ndarray = field(init=False)  # the best that the real prediction path has seen
 
+    def finished(self, tidy: bool) -> bool:
+        return self.rank >= (2, 0) if tidy else self.rank[0] == 2
+
 
 class Fabricator:
     def __init__(self, aim: Aim, predictors: Sequence[Predictor]) -> None:
@@ -87,7 +88,7 @@ class Fabricator:
         victims = [Victim.of(photo, self.aim.models) for photo in photos]
         attempts = [Attempt(victim, rng, found, victim.work) for victim, rng, found in zip(victims, rngs, clean)]
         for phase in self.phases:
-            if unfinished := [attempt for attempt in attempts if not self._finished(attempt, phase)]:
+            if unfinished := [attempt for attempt in attempts if not attempt.finished(phase.tidies)]:
                 self._run(phase, unfinished)
         for attempt in attempts:
             if not self.phases:
@@ -99,10 +100,6 @@ class Fabricator:
     def box(self, victim: Victim) -> np.ndarray:
         """The wanted box, in fractions."""
         return in_fractions(self.aim.box(victim.work.shape[:2]), victim.work.shape)
-
-    @staticmethod
-    def _finished(attempt: Attempt, phase: Phase) -> bool:
-        return attempt.rank >= (2, 0) if phase.tidy else attempt.rank[0] == 2
 
     def _referee(self, attempt: Attempt, work: np.ndarray) -> None:
         """Score the 8-bit photo on the real prediction path, and keep it if it is the best so far."""
@@ -124,7 +121,7 @@ class Fabricator:
         shape, scale = victim.work.shape[:2], in_pixels(in_fractions(np.ones(4), victim.photo.shape), victim.work.shape)
         clean = [Detections(own.boxes * scale, own.scores, own.labels) for own in (a.clean[which] for a in attempts)]
         if phase.plan is None or self.aim.statistics is None:
-            return clean if phase.tidy else []
+            return clean if phase.holds else []
         wanted = (self.aim.targets[which], self.aim.box(shape), shape, self.aim.models[which].spec.names)
         # A copy of the photo's generator, so that every phase draws the same helpers.
         again = (np.random.default_rng(a.rng.bit_generator.seed_seq) for a in attempts)  # type: ignore[arg-type]
@@ -133,17 +130,14 @@ class Fabricator:
     def _run(self, phase: Phase, attempts: Sequence[Attempt]) -> None:
         aim, shape, cropped = self.aim, attempts[0].victim.work.shape[:2], phase.margin is not None
         scene = Scene(aim.models, shape, aim.box(shape) if cropped else None, phase.margin or 0)
-        terms = [
-            aim.term(i, view, phase.fast, self._wanted(i, phase, attempts), K["cconf"] if cropped else None)
-            for i, view in enumerate(scene.views)
-        ]
+        terms = [aim.term(i, view, phase.fast, self._wanted(i, phase, attempts)) for i, view in enumerate(scene.views)]
         clean = scene.crop([attempt.victim.work for attempt in attempts])
         fresh = phase.plan is not None or not any(attempt.steps for attempt in attempts)
         start = clean if fresh else scene.crop([attempt.work for attempt in attempts])
 
         def check(row: int, image: Tensor, step: int) -> bool:
             self._referee(attempts[row], scene.paste(attempts[row].work, image))
-            return self._finished(attempts[row], phase)
+            return attempts[row].finished(phase.holds)
 
         outcome = optimise(
             Ball(clean, aim.settings.eps),
@@ -157,7 +151,7 @@ class Fabricator:
         for attempt, variable, steps, gradient in zip(attempts, outcome.variable, outcome.steps, outcome.gradient):
             attempt.gradient = attempt.gradient if attempt.steps else gradient
             attempt.steps += steps
-            if not self._finished(attempt, phase):
+            if not attempt.finished(phase.holds):
                 attempt.work = scene.paste(attempt.work, torch.round(variable) / 255)
                 if not cropped:
                     self._referee(attempt, attempt.work)

@@ -30,19 +30,9 @@ from advtools.transforms.eot import transformed
 
 # The paper's alpha = 0.2 times lambda1 = 0.75, lambda2 = 1e-6 and beta = 5e3.
 PAPER_WEIGHTS = {"class": 1.0, "mask": 1.0, "ssim": 0.15, "tv": 2e-7, "content": 1e3, "style": 1e3}
-TUNED_WEIGHTS = {"class": 1.0, "mask": 0.0, "ssim": 100.0, "tv": 0.0, "content": 0.0, "style": 0.5}
-K = dict(
-    steps=60,
-    lr=4.0,
-    last=0.2,
-    cells=(1, 2, 6),
-    gains=(0.7, 1.0, 1.0),
-    chroma=0.15,
-    drop=0.03,
-    b1=0.8,
-    reach=70,
-    tile=0.7,
-)
+TUNED_WEIGHTS = {"class": 1.0, "mask": 0.0, "ssim": 70.0, "tv": 0.0, "content": 0.0, "style": 1.0}
+GRIDS = {1: 0.7, 2: 1.0, 6: 1.0}  # cell size in pixels, and that grid's weight
+PRINT_COST = 0.04  # the SSIM that the print alone may take from the whole photo
 
 
 class Cloth:
@@ -52,12 +42,12 @@ class Cloth:
     different fineness, and it moves a pixel only in brightness and along the colours that the fabric has.
     """
 
-    def __init__(self, clean: Tensor, mask: Tensor, start: Tensor, fabric: np.ndarray) -> None:
-        self.clean, self.mask, self.start = clean, mask, start
+    def __init__(self, clean: Tensor, mask: Tensor, start: Tensor, freedom: Tensor, fabric: np.ndarray) -> None:
+        self.clean, self.mask, self.start, self.freedom = clean, mask, start, freedom
         spread, axes = np.linalg.eigh(np.cov(fabric.reshape(-1, 3).T) + 1e-3 * np.eye(3))
-        basis = (axes * np.sqrt(spread / spread.max())) @ axes.T + K["chroma"] * np.eye(3) + np.ones((3, 3)) / 6
+        basis = (axes * np.sqrt(spread / spread.max())) @ axes.T + 0.05 * np.eye(3) + np.ones((3, 3)) / 6
         self.basis = clean.new_tensor(basis)
-        self.grids = [[math.ceil(side / cell) + 1 for side in clean.shape[2:]] for cell in K["cells"]]
+        self.grids = [[math.ceil(side / cell) + 1 for side in clean.shape[2:]] for cell in GRIDS]
 
     def zeros(self) -> Tensor:
         return self.clean.new_zeros(1, sum(math.prod(grid) for grid in self.grids), 3)
@@ -66,29 +56,35 @@ class Cloth:
         parts = (variable @ self.basis).split([math.prod(grid) for grid in self.grids], 1)
         change = sum(
             F.interpolate(gain * part.unflatten(1, grid).permute(0, 3, 1, 2), self.clean.shape[2:], mode="bilinear")
-            for part, grid, gain in zip(parts, self.grids, K["gains"])
+            for part, grid, gain in zip(parts, self.grids, GRIDS.values())
         )
-        return rounded(torch.lerp(self.clean, (self.start + change).clamp(0, 255), self.mask))
+        return rounded(torch.lerp(self.clean, (self.start + self.freedom * change).clamp(0, 255), self.mask))
 
     def project(self, variable: Tensor, rows: Tensor) -> Tensor:
-        return variable.clamp(-K["reach"], K["reach"])
+        return variable.clamp(-70, 70)
 
 
-def dressed(photo: np.ndarray, mask: np.ndarray, fabric: np.ndarray, whole: int) -> np.ndarray:
-    """The fabric on the clothes, keeping their folds and light. The larger they are, the fainter its print."""
+def dressed(photo: np.ndarray, mask: np.ndarray, fabric: np.ndarray, whole: int) -> tuple[np.ndarray, np.ndarray]:
+    """The fabric on the clothes, keeping their folds and light; and how freely each pixel may then be changed.
+
+    The larger the clothes, the fainter the print. Its motifs are freer than its ground, so that they stay visible.
+    """
     largest = cv2.connectedComponentsWithStats(mask.astype(np.uint8))[2][1:, 4].max()
-    cloth = tiled(fabric, photo.shape[:2], int(np.clip(K["tile"] * np.sqrt(largest), 32, 256))).astype(np.float32)
-    ground, grey = cloth.mean((0, 1)), photo.mean(2, keepdims=True, dtype=np.float32)
-    light = grey / (grey[mask].mean() + 1e-3)
-    pattern = (cloth - ground) * np.clip(light, 0.3, 1.5)
+    cloth = tiled(fabric, photo.shape[:2], int(np.clip(0.9 * np.sqrt(largest), 32, 256))).astype(np.float32)
+    ground, grey = np.median(fabric, (0, 1)).astype(np.float32), photo.mean(2, keepdims=True, dtype=np.float32)
+    light = np.clip(grey / (grey[mask].mean() + 1e-3), 0, 1.3)
+    pattern = (cloth - ground) * np.maximum(light, 0.6)
     # SSIM falls by about v / (v + 58) where a print adds the local variance v.
     variance = (cv2.GaussianBlur(pattern**2, (11, 11), 1.5) - cv2.GaussianBlur(pattern, (11, 11), 1.5) ** 2)[
         mask
     ].mean()
-    allowed = min(0.7, K["drop"] * whole / mask.sum())
-    strength = min(1, np.sqrt(58 * allowed / (1 - allowed) / (variance + 1e-3)))
-    tinted = 0.5 * photo + 0.5 * (grey + (ground - ground.mean()) * np.clip(light, 0, 1.5))
-    return np.where(mask[..., None], tinted + strength * pattern, photo).clip(0, 255).astype(np.float32)
+    allowed = min(0.85, PRINT_COST * whole / mask.sum())
+    strength = min(1, np.sqrt(58 * allowed / (1 - allowed) / (abs(variance) + 1e-3)))
+    tinted = 0.35 * photo + 0.65 * (grey + (ground - ground.mean()) * light)
+    ink = np.abs(cloth - ground).mean(2, keepdims=True)
+    freedom = 0.3 + 0.7 * np.minimum(1, (ink + 1) / (np.quantile(ink, 0.9) + 1))
+    start = np.where(mask[..., None], tinted + strength * pattern, photo).clip(0, 255)
+    return start.astype(np.float32), freedom.astype(np.float32)
 
 
 def _clothed(people: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -122,12 +118,21 @@ class Fashion:
             start = space.project(clean + clean.new_tensor(rng.uniform(-8, 8, clean.shape)), torch.arange(1))
             steps, rule = settings.steps or 200, Adam(settings.step_size or 0.02 * 255)
         else:
-            style = as_levels([dressed(victim.work[crop], mask[crop], fabric, mask.size)], scene.device)
-            space = Cloth(clean, inside, style, fabric)
-            start, size = space.zeros(), settings.step_size or K["lr"]
-            steps, rule = settings.steps or K["steps"], Adam(size, size * K["last"], (K["b1"], 0.99))
+            style, freedom = (
+                as_levels([a], scene.device) for a in dressed(victim.work[crop], mask[crop], fabric, mask.size)
+            )
+            space = Cloth(clean, inside, style, freedom, fabric)
+            start, size = space.zeros(), settings.step_size or 4
+            steps, rule = settings.steps or 50, Adam(size, size / 5, (0.8, 0.99))
+        # Tuned, likeness is to the dressed photo: likeness to the clean one would wipe the print off again.
         natural = Naturalness(
-            self.net, clean / 255, inside, style / 255, weights, clean[0, 0].numel() / mask.size, paper
+            self.net,
+            (clean if paper else style) / 255,
+            inside,
+            style / 255,
+            weights,
+            clean[0, 0].numel() / mask.size,
+            paper,
         )
         vanish = Vanish(
             scene,
@@ -149,9 +154,7 @@ class Fashion:
             )
             return vanish(seen)[0] + natural(images), rows.bool()
 
+        steps *= paper or not vanish.idle  # with nobody to hide, the fabric alone will do
         outcome = optimise(space, objective, rule, State(0, start, []), steps, keep_best=False)
-        return (
-            scene.paste(victim.work, composed(space.render(outcome.variable, torch.arange(1)))[0]),
-            outcome.steps[0],
-            outcome.gradient[0],
-        )
+        result = composed(space.render(outcome.variable, torch.arange(1)))
+        return scene.paste(victim.work, result[0]), steps, vanish.has_gradient(whole)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advtools.attacks import colour
-from advtools.attacks.loop import Outcome, Space, State, optimise
+from advtools.attacks.loop import Space, State, optimise
 from advtools.attacks.rules import LBFGS, Adam, DeepFool, Rule, Sign, Trials
 from advtools.attacks.spaces import Ball
 from advtools.attacks.vanish import Vanish
@@ -48,7 +48,7 @@ class Baseline:
 
     def __call__(
         self, victim: Victim, fabric: np.ndarray | None, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Outcome]:
+    ) -> tuple[np.ndarray, int, bool]:
         settings, scene = self.settings, Scene(self.models, victim.work.shape[:2])
         method, steps, clean = settings.method, settings.steps or STEPS[settings.method], scene.crop([victim.work])
         space, start, rule = self._search(victim, clean, steps, rng)
@@ -65,7 +65,8 @@ class Baseline:
         outcome = optimise(
             space, objective, rule, State(0, start, []), steps, None if bounded else lambda *_: True, not bounded
         )
-        return scene.paste(victim.work, space.render(outcome.variable, torch.arange(1))[0]), outcome
+        healthy = vanish.has_gradient(clean / 255) if texture else outcome.gradient[0]
+        return scene.paste(victim.work, space.render(outcome.variable, torch.arange(1))[0]), outcome.steps[0], healthy
 
     def _search(
         self, victim: Victim, clean: Tensor, steps: int, rng: np.random.Generator

@@ -73,10 +73,9 @@ def optimise(
         if state.step == steps or not staying:
             break
 
-        gradient = _gradient(loss, variable)
+        gradient = gradient_of(loss, variable)
         if state.step == first and rule.needs_gradient:
-            size = gradient.flatten(1).abs().sum(1)
-            healthy[rows] = size.isfinite() & (size > 0)
+            healthy[rows] = usable(gradient)
         moved = rule(variable.detach(), gradient.nan_to_num(0, 0, 0), loss.detach(), state.memory, state.step, steps)
         state.variable, state.step = space.project(moved, rows), state.step + 1
         if len(staying) < len(rows):
@@ -92,7 +91,12 @@ def optimise(
     return Outcome(result, used, healthy.tolist())
 
 
-def _gradient(loss: Tensor, variable: Tensor) -> Tensor:
+def usable(gradient: Tensor) -> Tensor:
+    size = gradient.flatten(1).abs().sum(1)
+    return size.isfinite() & (size > 0)
+
+
+def gradient_of(loss: Tensor, variable: Tensor) -> Tensor:
     if not (loss.requires_grad and variable.requires_grad):
         return torch.zeros_like(variable)
     return torch.autograd.grad(loss.sum(), variable, materialize_grads=True)[0]

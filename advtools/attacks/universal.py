@@ -23,7 +23,6 @@ from advtools.settings import TILE_BOX
 
 POOL = 16  # photos decoded at a time; a new pool is drawn after as many steps
 CONTEXT = 80  # canvas pixels around the box that are seen, and perturbed
-K = dict(lr=0.25, last=0.02, batch=4, steps=400, b1=0.9, b2=0.99)
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,9 @@ class Universal:
             self.steps, self.batch = (settings.steps or 80) * len(shapes), 1
             self.rule: Rule = Sign(settings.step_size or 1)
         else:
-            self.steps, self.batch = settings.steps or K["steps"], batch or K["batch"]
-            size = settings.step_size or settings.eps * K["lr"]
-            self.rule = Adam(size, size * K["last"] / K["lr"], (K["b1"], K["b2"]))
+            self.steps, self.batch = settings.steps or 400, batch or 4
+            size = settings.step_size or settings.eps / 4
+            self.rule = Adam(size, size / 12, (0.9, 0.99))
 
     def _scene(self, shape: Shape) -> tuple[Scene, list, Tensor, Tensor]:
         aim = self.aim

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from advtools import names
 from advtools.attacks.direct import box_iou
+from advtools.attacks.loop import gradient_of, usable
 from advtools.attacks.view import Scene
 from advtools.models.contract import pick
 
 CANDIDATES, MASKS = 300, 8
-K = dict(floor=0.03, temp=2.0)
+HIDDEN = math.log(0.03)  # log-odds at which a person is left alone
 
 
 class Vanish:
@@ -32,8 +33,18 @@ class Vanish:
         fast: bool = False,
     ) -> None:
         self.scene, self.weights, self.fast = scene, (class_weight, mask_weight), fast
-        self.numbers = [view.model.spec.names.index(person_in(view.model.spec.names)) for view in scene.views]
+        self.numbers = [
+            view.model.spec.names.index(names.require(names.PERSON, view.model.spec.names, "the model"))
+            for view in scene.views
+        ]
         self.people = [None if people is None else view.boxes(people[i]) for i, view in enumerate(scene.views)]
+
+        self.idle = people is not None and not any(map(len, people))
+
+    def has_gradient(self, images: Tensor) -> bool:
+        """Of the models alone: other losses would give an attack a gradient even if these had none."""
+        images = images.detach().requires_grad_()
+        return bool(usable(gradient_of(self(images)[1], images)))
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and the log-confidence of the likeliest person."""
@@ -58,9 +69,5 @@ def _by_person(log_conf: Tensor, boxes: Tensor, people: Tensor) -> Tensor:
     # As odds, so that a model that is all but certain still has a gradient.
     odds = log_conf - torch.log(1e-6 - torch.expm1(log_conf))
     own = box_iou(boxes[:, :, None], people) > 0.35
-    each = torch.where(own, odds[..., None] * K["temp"], -1e4).logsumexp(1) / K["temp"]
-    return F.softplus(each - math.log(K["floor"]), beta=3).sum(1)
-
-
-def person_in(classes: Sequence[str]) -> str:
-    return names.require(names.PERSON, classes, "the model")
+    each = torch.where(own, 2 * odds[..., None], -1e4).logsumexp(1) / 2
+    return F.softplus(each - HIDDEN, beta=3).sum(1)

@@ -18,7 +18,28 @@ Shape = tuple[int, int]  # height, width
 MAX_PIXELS = 210_000_000
 MAX_BYTES = 1 << 30
 SUFFIXES = {
-    f".{s}" for s in ["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "heic", "heif", "hif", "tif", "tiff", "bmp", "gif", "jp2", "ppm", "pgm"]
+    f".{s}"
+    for s in [
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "mpo",
+        "png",
+        "apng",
+        "webp",
+        "avif",
+        "heic",
+        "heif",
+        "hif",
+        "tif",
+        "tiff",
+        "bmp",
+        "gif",
+        "jp2",
+        "ppm",
+        "pgm",
+    ]
 }
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")  # none starts a program
 _SIGNATURE = "advtools"

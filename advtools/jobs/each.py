@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -10,11 +11,13 @@ from advtools import cluster
 from advtools.files import photos
 from advtools.files.output import Output
 from advtools.files.photos import Entry, Item
+from advtools.models.contract import Detector
 from advtools.progress import log, track
+from advtools.settings import Runtime
 from advtools.threads import ahead
 
 Work = Callable[[list[Item], list[np.ndarray]], list[Item]]  # photos of one shape, and their pixels
-BATCH_PIXELS = 100_000_000  # so that a batch of very large photos is a small one
+BATCH_PIXELS = 50_000_000  # so that a batch of very large photos is a small one
 
 
 def batches(entries: Sequence[Entry], size: int) -> list[list[Entry]]:
@@ -49,27 +52,40 @@ class _Shrinking:
         return done
 
 
-def each_photo(
-    output: Output,
-    entries: Sequence[Entry],
-    work: Work,
-    label: str,
-    size: int = 1,
-    arrays: dict[str, np.ndarray] | None = None,
-) -> None:
+def is_small(models: Sequence[Detector]) -> bool:
+    """Whether a step is so short that its fixed costs matter."""
+    return all(model.local for model in models) and sum(p.numel() for model in models for p in model.parameters()) < 15e6
+
+
+def workers_for(models: Sequence[Detector], runtime: Runtime, photos: int) -> int:
+    """Batches to work on at once. A small network keeps several cores busier with a batch each than with one between them."""
+    if models[0].device.type != "cpu" or runtime.compile or not is_small(models):
+        return 1
+    return max(1, min(4, torch.get_num_threads(), photos // 2))
+
+
+def each_photo(output: Output, entries: Sequence[Entry], work: Work, label: str, size: int = 1, arrays: dict[str, np.ndarray] | None = None, workers: int = 1) -> None:
     """Run `work` on this process's share of the photos that no part holds yet, then write the file."""
     wanted, done = output.header.indices, output.done()
     planned = batches([entry for entry in entries if entry.index in wanted], size)[cluster.rank() :: cluster.size()]
     planned = [left for batch in planned if (left := [entry for entry in batch if entry.index not in done])]
     if done:
         log.info("resuming: %d of %d photos are done", len(done), len(wanted))
-    run = _Shrinking(work, size)
-    with track(label, sum(map(len, planned))) as advance:
-        for batch in ahead(lambda batch: [photos.decoded(entry.load()) for entry in batch], planned, depth=1):
-            good = [(item, pixels) for item, pixels in batch if pixels is not None]
-            results = run([item for item, _ in good], [pixels for _, pixels in good])
-            output.add(
-                sorted([*results, *(item for item, pixels in batch if pixels is None)], key=lambda item: item.index)
-            )
-            advance(len(batch))
+    run, threads = _Shrinking(work, size), torch.get_num_threads()
+
+    def process(batch: list[tuple[Item, np.ndarray | None]]) -> list[Item]:
+        torch.set_num_threads(max(1, threads // workers))
+        good = [(item, pixels) for item, pixels in batch if pixels is not None]
+        results = run([item for item, _ in good], [pixels for _, pixels in good])
+        return sorted([*results, *(item for item, pixels in batch if pixels is None)], key=lambda item: item.index)
+
+    decoded = ahead(lambda batch: [photos.decoded(entry.load()) for entry in batch], planned, depth=1)
+    finished = ahead(process, decoded, workers) if workers > 1 else (process(batch) for batch in decoded)
+    try:
+        with track(label, sum(map(len, planned))) as advance, closing(decoded), closing(finished):
+            for items in finished:
+                output.add(items)
+                advance(len(items))
+    finally:
+        torch.set_num_threads(threads)
     output.finish(arrays)

@@ -22,7 +22,7 @@ from advtools.files.header import Header
 from advtools.files.labels import Labels, numbering
 from advtools.files.output import Output, claim
 from advtools.files.photos import Entry, Item
-from advtools.jobs.each import each_photo
+from advtools.jobs.each import each_photo, is_small, workers_for
 from advtools.jobs.guide import attention_picture
 from advtools.models.load import load, record
 from advtools.models.locate import ModelRef, locate, recall
@@ -131,17 +131,17 @@ def _prepared(
 
 def default_batch(aim: Aim) -> int:
     """Small networks gain from batches on a CPU too; large ones only use more memory."""
-    size = sum(parameter.numel() for model in aim.models for parameter in model.parameters())
-    if aim.models[0].device.type == "cuda":
-        return 64 if size < 15e6 else 8
-    return 8 if size < 15e6 else 1
+    small, large = (64, 8) if aim.models[0].device.type == "cuda" else (4, 1)
+    return small if is_small(aim.models) else large
 
 
 def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:
     with _prepared("adversarial", sources, settings, runtime, output) as run:
         if run.output.up_to_date():
             return
-        scorers = [Scorer(ref, runtime.backend, runtime.device) for ref in run.refs]
+        workers = workers_for(run.aim.models, runtime, len(run.output.header.indices))
+        threads = max(1, torch.get_num_threads() // workers)
+        scorers = [Scorer(ref, runtime.backend, runtime.device, threads) for ref in run.refs]
         fabricate = Fabricator(run.aim, [scorer.predictor for scorer in scorers])
 
         def work(items: list[Item], pixels: list[np.ndarray]) -> list[Item]:
@@ -164,7 +164,7 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
                 results.append(item.plus(info, delta=photos.difference(attempt.photo, attempt.victim.photo)))
             return results
 
-        each_photo(run.output, run.entries, work, "attacking", runtime.batch_size or default_batch(run.aim), run.arrays)
+        each_photo(run.output, run.entries, work, "attacking", runtime.batch_size or default_batch(run.aim), run.arrays, workers)
 
 
 def universal(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:

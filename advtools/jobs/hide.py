@@ -17,7 +17,7 @@ from advtools.fashion.style import load_style_net
 from advtools.files import disk, photos, store
 from advtools.files.output import claim
 from advtools.files.photos import Item
-from advtools.jobs.each import each_photo
+from advtools.jobs.each import each_photo, workers_for
 from advtools.models import hub
 from advtools.models.contract import Detector
 from advtools.models.detections import decode_mask
@@ -125,7 +125,8 @@ def eot_attack(
 
         with claim(output, header, [source, *(path for ref in refs for path in ref.files)]) as out:
             if not out.up_to_date():
-                each_photo(out, reader.entries, work, "attacking")
+                workers = workers_for(models, runtime, len(header.indices)) if settings.method == "fashion" else 1
+                each_photo(out, reader.entries, work, "attacking", workers=workers)
 
 
 def _hidden(
@@ -137,8 +138,8 @@ def _hidden(
     if settings.method == "noise":
         return noisy(victim.photo, settings.eps or 0, rng), 0, True
     if isinstance(attacker, Baseline):
-        work, outcome = attacker(victim, fabric, rng)
-        return victim.enlarged(work, smooth=settings.eps is None), outcome.steps[0], outcome.gradient[0]
+        work, steps, healthy = attacker(victim, fabric, rng)
+        return victim.enlarged(work, smooth=settings.eps is None), steps, healthy
     full = item.arrays["mask"]
     mask = cv2.resize(full, victim.work.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT) > 0
     if fabric is None or not mask.any():

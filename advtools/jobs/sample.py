@@ -93,8 +93,8 @@ class Seer:
                 for i in np.argsort(np.negative(scores), kind="stable")[: max(SHORTLIST, count)]
                 if scores[i] > 0
             ]
-        if not entries:
-            raise InputError(f"no photo that is left shows a clear {target} to serve as its guide")
+        if len(entries) < count:
+            raise InputError(f"only {len(entries)} of the photos left show a clear {target}; {count} guides are needed")
         return list(entries[:count])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -130,8 +131,11 @@ class Detector(nn.Module):
     ) -> tuple[dict[str, Tensor], Candidates | None]:
         """Feature maps and candidates. Without `candidates` the pass stops at the deepest of `layers`."""
         features: dict[str, Tensor] = {}
+        caller = threading.get_ident()
 
         def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> Any:
+            if threading.get_ident() != caller:  # another batch's pass through the same model
+                return None
             features.setdefault(name, self.as_map(output, canvas))
             if not candidates and len(features) == len(layers):
                 raise _DeepEnough

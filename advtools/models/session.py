@@ -34,6 +34,7 @@ class Session:
             providers.insert(0, ("CUDAExecutionProvider", cuda))
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would hold up torch's
         try:
             self.session = ort.InferenceSession(path, options, providers)
         except Exception as error:  # ONNX Runtime's errors share no base class

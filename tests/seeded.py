@@ -1,0 +1,32 @@
+"""Real architectures with seeded weights, for the families whose trained weights the tests cannot have."""
+
+import zlib
+
+import torch
+
+
+def by_name(state):
+    """Weights that depend on each tensor's name alone, so that two implementations can be given the same."""
+    seeded = {}
+    for key, value in state.items():
+        noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
+        if value.ndim == 4:
+            seeded[key] = noise / value[0].numel() ** 0.5
+        elif value.is_floating_point():
+            seeded[key] = noise * 0.1 + key.endswith(("weight", "running_var"))
+    return seeded
+
+
+def calibrated(net, backbone=None):
+    """Give batch norms a photo-like input's statistics; fresh ones let the signal die out or blow up."""
+    for module in net.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            module.weight.data.uniform_(0.2, 0.4)
+    with torch.no_grad():
+        (backbone or net).train()(
+            torch.nn.functional.interpolate(torch.rand(2, 3, 24, 24), (320, 320), mode="bicubic")
+            * (4 if backbone else 1)
+            - 2 * bool(backbone)
+        )
+    return net.eval()
