@@ -26,30 +26,9 @@ from advtools.files.labels import Labels
 from advtools.models.detections import Detections, decode_mask
 
 GARMENTS = [
-    "blazer",
-    "blouse",
-    "bodysuit",
-    "cape",
-    "cardigan",
-    "coat",
-    "dress",
-    "hoodie",
-    "jacket",
-    "jeans",
-    "jumper",
-    "leggings",
-    "pants",
-    "romper",
-    "shirt",
-    "shorts",
-    "skirt",
-    "suit",
-    "sweater",
-    "sweatshirt",
-    "swimwear",
-    "t-shirt",
-    "top",
-    "vest",
+    *("blazer", "blouse", "bodysuit", "cape", "cardigan", "coat", "dress", "hoodie", "jacket", "jeans", "jumper"),
+    *("leggings", "pants", "romper", "shirt", "shorts", "skirt", "suit", "sweater", "sweatshirt", "swimwear"),
+    *("t-shirt", "top", "vest"),
 ]
 HEIGHT, WIDTH, EPOCHS, BATCH = 448, 308, 6, 8
 ANY_PERSON, UNKNOWN = 5, 6

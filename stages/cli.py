@@ -54,7 +54,10 @@ def _explained(error: BaseException) -> tuple[str, int] | None:
         return "out of memory; finished work is kept, so run again with a smaller --batch-size", 1
     if isinstance(error, OSError):
         return (
-            f"{reason(error)}{f': {error.filename}' if error.filename else ''}; finished work is kept, and the same command resumes",
+            (
+                f"{reason(error)}{f': {error.filename}' if error.filename else ''}; finished work is kept, and the "
+                "same command resumes"
+            ),
             1,
         )
     return None

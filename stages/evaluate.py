@@ -36,6 +36,7 @@ def evaluate(
     """Score attacks on the normal prediction path, beside the clean photos."""
     given = dict(locals())
     from advtools.jobs import evaluate as job
+    from advtools.report.outputs import Outputs
 
     options = o.fill(
         job.Scoring,
@@ -45,7 +46,7 @@ def evaluate(
         labels=o.optional(labels),
         corruptions=o.texts(corrupt),
     )
-    outputs = job.Outputs(
+    outputs = Outputs(
         json=o.optional(json), markdown=o.optional(markdown), csv=o.optional(csv), report=o.optional(report)
     )
     results = job.evaluate(o.paths(files), options, outputs)

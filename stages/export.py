@@ -7,7 +7,10 @@ from advtools.settings import Format
 
 from . import options as o
 
-FORMATS = "png: the attacked photos, or a clothes file's masks. yolo, coco: with their true labels. compare: before and after, with boxes. delta: the change, amplified."
+FORMATS = (
+    "png: the attacked photos, or a clothes file's masks. yolo, coco: with their true labels. compare: before and "
+    "after, with boxes. delta: the change, amplified."
+)
 
 
 def export(

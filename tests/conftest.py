@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from advtools.stages.cli import main
 from hypothesis import settings
 from toys import RED, picture, save
 
 from advtools import stages
 from advtools.files import images
-from advtools.stages.cli import main
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

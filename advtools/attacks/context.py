@@ -57,7 +57,7 @@ def plan_loss(found: Candidates, view: View, plans: Sequence[Detections]) -> Ten
 
 @dataclass(frozen=True)
 class Statistics:
-    """For each class that shares photos with the target: its share, and mean distance, width and height in diagonals."""
+    """For each class seen with the target: its share, and its mean distance, width and height in diagonals."""
 
     companions: dict[str, tuple[float, np.ndarray]]
 

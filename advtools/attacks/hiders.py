@@ -1,7 +1,7 @@
 """The baselines that FashionAdv was compared with. As in its paper, they attack the class output, over the whole photo.
 
-FGSM: Goodfellow et al., 2015. BIM: Kurakin et al., 2017. PGD: Madry et al., 2018. DeepFool: Moosavi-Dezfooli et al., 2016.
-tAdv and cAdv: Bhattad et al., 2020. ColorFool: Shamsabadi et al., 2020.
+FGSM: Goodfellow et al., 2015. BIM: Kurakin et al., 2017. PGD: Madry et al., 2018.
+DeepFool: Moosavi-Dezfooli et al., 2016. tAdv and cAdv: Bhattad et al., 2020. ColorFool: Shamsabadi et al., 2020.
 """
 
 import math

@@ -27,6 +27,13 @@ class Guide:
     box: np.ndarray
     centre: tuple[float, float] | None = None  # where the object goes, in fractions; None stretches the whole map
 
+    def __post_init__(self) -> None:
+        alike = all(
+            values.ndim == 3 and values.shape == self.weights[layer].shape for layer, values in self.features.items()
+        )
+        if not (alike and self.box.shape == (4,) and np.abs(np.r_[self.canvas, self.box]).max() < 20_000):
+            raise ValueError("the guide's arrays do not fit together")
+
     def stored(self, prefix: str) -> dict[str, np.ndarray]:
         arrays = {f"{prefix}.geometry": np.array([*self.canvas, *self.box, *(self.centre or ())], float)}
         for layer in self.features:

@@ -1,4 +1,4 @@
-"""FashionAdv's naturalness losses. The tuned forms look only at the clothes, and do not depend on the style network's scale."""
+"""FashionAdv's naturalness losses. The tuned forms see only the clothes, and suit any style network's scale."""
 
 from collections.abc import Mapping
 
@@ -41,7 +41,7 @@ class Naturalness:
         terms = {}
         if self.weights["ssim"] and self.paper:
             terms["ssim"] = 1 - ms_ssim(_padded(images, _MS_SSIM_SIDE), _padded(self.clean, _MS_SSIM_SIDE), 1, False)
-        elif self.weights["ssim"]:  # the very measure that is reported, as a loss to the whole photo
+        elif self.weights["ssim"]:  # one scale, as reported, and as a loss to the whole photo
             terms["ssim"] = (1 - ssim(_padded(images, 11), _padded(self.clean, 11), 1, False)) * self.share
         if self.weights["tv"]:
             terms["tv"] = (

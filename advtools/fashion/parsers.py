@@ -27,7 +27,7 @@ _GARMENT = re.compile(
     r"\b(upper|lower)? ?(clothes|clothing)\b|\b(dress|coat|jacket|pants|trousers|jeans|shorts|skirt|jumpsuit|shirt"
     r"|blouse|top|sweater|sweatshirt|cardigan|vest|hoodie|blazer|suit|cape|sleeve|apparel|upperclothes)(e?s)?\b"
 )
-# SCHP's garment labels and input side, by its number of classes: LIP, then ATR.
+# SCHP's garment labels, by its number of classes: LIP, then ATR.
 _SCHP = {20: [5, 6, 7, 9, 10, 12], 18: [4, 5, 6, 7]}
 
 

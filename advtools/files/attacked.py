@@ -34,10 +34,12 @@ class Attacked:
         self.entries, self.photos, self.also_fitted = reader.entries, "attacked", 0
         self.placement = None
         if reader.header.kind == "universal":
-            self.placement, self.pattern = (
-                Placement.from_json(reader.header.results["placement"]),
-                reader.arrays["delta"],
-            )
+            with reader.guarded():
+                self.placement, self.pattern = (
+                    Placement.from_json(self.header.results["placement"]),
+                    reader.arrays["delta"],
+                )
+                self.placement.box((480, 640))
             self._check(self.pattern, "the perturbation")
             fitted = {entry.info["sha256"] for entry in self.entries}
             fresh = [entry for entry in unseen if entry.info["sha256"] not in fitted]

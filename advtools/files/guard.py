@@ -1,6 +1,7 @@
 """Refuse HDF5 features that would read other files, load plug-ins or exhaust memory."""
 
 import math
+from collections.abc import Iterable
 
 import h5py
 from h5py import h5d, h5l, h5o, h5t, h5z
@@ -22,6 +23,12 @@ def check(file: h5py.File) -> None:
         node = h5o.open(file.id, name)
         if isinstance(node, h5d.DatasetID) and (fault := _fault(node, size)):
             raise ValueError(f"{name.decode(errors='replace')} {fault}")
+
+
+def check_together(arrays: Iterable[h5py.Dataset]) -> None:
+    """Raise ValueError if arrays that are read at once would not fit beside each other."""
+    if sum(array.nbytes for array in arrays) > 2 * MAX_ARRAY_BYTES:
+        raise ValueError("its arrays are oversized")
 
 
 def _fault(array: h5d.DatasetID, file_size: int) -> str | None:

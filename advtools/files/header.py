@@ -6,11 +6,9 @@ from importlib.metadata import version
 from typing import Any
 
 import advtools
-from advtools.cluster import parse_shard
-from advtools.errors import InputError
 from advtools.files.disk import digest
-from advtools.provenance import history
 
+MAX_PHOTOS = 10_000_000
 KINDS = ("features", "attention", "adversarial", "universal", "clothes", "styled")
 
 
@@ -31,11 +29,16 @@ class Header:
     commands: list[str] = field(default_factory=list)  # this file's own, after those of its inputs
     device: str = "cpu"
     versions: dict[str, str] = field(default_factory=versions)
+    reads: list[str] = field(default_factory=list)  # SHA-256 of the very stage files read, which differ by shard
     results: dict[str, Any] = field(default_factory=dict)  # what a universal run found
 
     def __post_init__(self) -> None:
         shapes = [(self.settings, dict), (self.models, list), (self.inputs, dict), (self.commands, list)]
-        if self.kind not in KINDS or not all(isinstance(*pair) for pair in shapes) or not 0 <= len(self.indices) < 1e9:
+        if (
+            self.kind not in KINDS
+            or not all(isinstance(*pair) for pair in shapes)
+            or not len(self.indices) <= self.total <= MAX_PHOTOS
+        ):
             raise ValueError("its header is malformed")
 
     @property
@@ -48,25 +51,5 @@ class Header:
         whole = {"kind": self.kind, "models": digest(models), "photo count": self.total, "versions": self.versions}
         return whole | self.settings | {f"{role} input": value for role, value in self.inputs.items()}
 
-    def derived(
-        self,
-        kind: str,
-        settings: dict[str, Any],
-        models: list[dict[str, Any]],
-        inputs: dict[str, str],
-        shard: str | None,
-        device: str,
-    ) -> "Header":
-        """The header of a stage that reads this file. A shard's output is the same shard of the next file."""
-        own = list(parse_shard(shard))
-        if shard and self.shard not in ([0, 1], own):
-            raise InputError(
-                f"the input is shard {self.shard[0]}/{self.shard[1]} already; leave out --shard, or merge first"
-            )
-        inputs = inputs | {self.kind: digest(self.identity())}
-        return Header(
-            kind, settings, models, inputs, self.total, own if shard else self.shard, history(self.commands), device
-        )
-
     def fingerprint(self) -> str:
-        return digest([self.identity(), self.shard])
+        return digest([self.identity(), self.shard, self.reads])

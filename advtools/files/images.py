@@ -17,30 +17,8 @@ from advtools.errors import InputError, reason
 Shape = tuple[int, int]  # height, width
 MAX_PIXELS = 210_000_000
 MAX_BYTES = 1 << 30
-SUFFIXES = {
-    f".{s}"
-    for s in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "mpo",
-        "png",
-        "apng",
-        "webp",
-        "avif",
-        "heic",
-        "heif",
-        "hif",
-        "tif",
-        "tiff",
-        "bmp",
-        "gif",
-        "jp2",
-        "ppm",
-        "pgm",
-    ]
-}
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic", ".heif", ".hif"}
+SUFFIXES |= {".tif", ".tiff", ".bmp", ".gif", ".jp2", ".ppm", ".pgm"}
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")  # none starts a program
 _SIGNATURE = "advtools"
 

@@ -85,8 +85,8 @@ class Labels:
             return Detections() if self.absent_is_empty else None
         if photo.shape not in (None, shape):
             raise InputError(
-                f"{self.path} labels {name} as {photo.shape[1]}x{photo.shape[0]}, but upright it is {shape[1]}x{shape[0]}: "
-                "it was resized, or labelled without its EXIF rotation"
+                f"{self.path} labels {name} as {photo.shape[1]}x{photo.shape[0]}, but upright it is "
+                f"{shape[1]}x{shape[0]}: it was resized, or labelled without its EXIF rotation"
             )
         objects, scale = photo.objects(), in_pixels([1] * 4, shape) if photo.shape is None else np.ones(4)
         wanted = [

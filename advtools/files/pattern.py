@@ -22,7 +22,7 @@ def anchor(frame: Frame, centre: Sequence[float], half: Sequence[float] | np.nda
 
 @dataclass(frozen=True)
 class Placement:
-    """With a `centre`, the pattern keeps its proportions and its place on the model's grid; without, it is stretched."""
+    """With a `centre`, a pattern keeps its proportions and its place on the model's grid; else it is stretched."""
 
     resize: Resize
     stride: int

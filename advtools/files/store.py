@@ -13,11 +13,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from advtools.cluster import parse_shard
 from advtools.errors import InputError, reason
 from advtools.files import guard
-from advtools.files.disk import atomic
+from advtools.files.disk import atomic, digest, file_digest
 from advtools.files.header import Header
 from advtools.files.photos import Entry, Item
+from advtools.provenance import history
 
 VERSION = 1
 STREAM = Path("-")
@@ -42,7 +44,7 @@ class Reader:
 
     def __init__(self, file: h5py.File, path: Path, label: str) -> None:
         self.file, self.path, self.label = file, path, label
-        with self._reading():
+        with self.guarded():
             if self._attribute("format") != "advtools":
                 raise InputError(f"{label} is an HDF5 file, but not one of advtools'")
             if (version := self._attribute("format_version")) != VERSION:
@@ -53,10 +55,20 @@ class Reader:
             self.header = Header(**self._json(file["header"]))
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def guarded(self) -> Iterator[None]:
+        """For code that takes this file's values apart: whatever goes wrong in it is the file's fault."""
         try:
             yield
-        except (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError) as error:
+        except (
+            OSError,
+            KeyError,
+            ValueError,
+            TypeError,
+            RuntimeError,
+            AttributeError,
+            ArithmeticError,
+            IndexError,
+        ) as error:
             raise InputError(f"{self.label} is damaged or unsafe: {reason(error)}") from error
 
     def _attribute(self, name: str) -> Any:
@@ -67,27 +79,56 @@ class Reader:
         return json.loads(node[()], object_hook=partial(_Fields, owner=self.label))
 
     def _arrays(self, group: h5py.Group) -> dict[str, np.ndarray]:
-        with self._reading():
+        with self.guarded():
+            guard.check_together(group.values())
             return _Fields({name: node[()] for name, node in group.items() if name != "info"}, self.label)
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         """The arrays that belong to no one photo."""
-        with self._reading():
+        with self.guarded():
             return self._arrays(self.file["arrays"])
 
     @cached_property
     def entries(self) -> list[Entry]:
-        with self._reading():
+        with self.guarded():
             infos = sorted((int(key), key, self._json(group["info"])) for key, group in self.file["items"].items())
             if not all(isinstance(info["name"], str) and int(info["sha256"], 16) >= 0 for *_, info in infos):
                 raise ValueError("a photo's name or hash is no text")
-        if len(infos) != len(self.header.indices):
+            if not all("error" in info or (len(info["shape"]) == 2 and min(info["shape"]) > 0) for *_, info in infos):
+                raise ValueError("a photo has no size")
+        if [index for index, *_ in infos] != list(self.header.indices):
             raise InputError(f"{self.label} is incomplete: it holds {len(infos)} of {len(self.header.indices)} photos")
         return [Entry(index, info, partial(self._item, index, key, info)) for index, key, info in infos]
 
     def _item(self, index: int, key: str, info: dict[str, Any]) -> Item:
         return Item(index, info, self._arrays(self.file["items"][key]))
+
+    def derived(
+        self,
+        kind: str,
+        settings: dict[str, Any],
+        models: list[dict[str, Any]],
+        inputs: dict[str, str],
+        shard: str | None,
+        device: str,
+    ) -> Header:
+        """The header of a stage that reads this file. A shard's output is the same shard of the next file."""
+        source, own = self.header, list(parse_shard(shard))
+        if shard and source.shard not in ([0, 1], own):
+            raise InputError(f"{self.label} is one shard already; leave out --shard, or merge first")
+        inputs, own = inputs | {source.kind: digest(source.identity())}, own if shard else source.shard
+        return Header(
+            kind,
+            settings,
+            models,
+            inputs,
+            source.total,
+            own,
+            history(source.commands),
+            device,
+            reads=[file_digest(self.path)],
+        )
 
 
 @contextmanager

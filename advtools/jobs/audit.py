@@ -17,13 +17,14 @@ from advtools.files import disk, photos
 from advtools.files.labels import Labels, numbering
 from advtools.files.output import locked
 from advtools.jobs import clothes, fabricate, hide
-from advtools.jobs.evaluate import Outputs, Scoring, evaluate
+from advtools.jobs.evaluate import Scoring, evaluate
 from advtools.jobs.sample import Seer, shuffled, slug, write_list
 from advtools.models.contract import Detector
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.memo import Scorer
 from advtools.progress import log
+from advtools.report.outputs import Outputs
 from advtools.settings import Fabrication, Hiding, Runtime
 from advtools.transforms import corruptions
 
@@ -64,7 +65,7 @@ def plan(
     fixed: tuple[bool, bool],
     people: bool,
 ) -> Plan:
-    """Share out the time. A slow model gets fewer classes and budgets, unless they are `fixed`, before fewer than 6 photos."""
+    """Share out the time. A slow model loses classes and budgets, unless they are `fixed`, before photos."""
     fabrication, universal, clothing = (seconds * share for share in ((0.33, 0.2, 0.27) if people else (0.52, 0.28, 0)))
     each = step * (14 if local else 22) + 0.03  # one photo's usual steps, checks and scoring
 
@@ -150,7 +151,10 @@ def audit(
                 )
         later, stages = dict(list(stages.items())[len(size.budgets) :]), dict(list(stages.items())[: len(size.budgets)])
         notes = [
-            f"Of the {len(entries)} photos given, {min(size.photos, len(order))} were attacked one by one, to fit {seconds / 60:g} minutes."
+            (
+                f"Of the {len(entries)} photos given, {min(size.photos, len(order))} were attacked one by one, to "
+                f"fit {seconds / 60:g} minutes."
+            )
         ]
         if broken := [entry.info["name"] for entry in entries if entry.shape is None]:
             notes.append(f"{len(broken)} photos cannot be read: {', '.join(broken[:10])}.")
@@ -163,7 +167,8 @@ def audit(
             stages["universal"] = partial(fabricate.universal, fit, settings, runtime)
             if size.universal_steps < 200:
                 notes.append(
-                    f"The fixed pattern had only {size.universal_steps} steps of fitting: given more time, an attacker would do better."
+                    f"The fixed pattern had only {size.universal_steps} steps of fitting: given more time, an "
+                    "attacker would do better."
                 )
         else:
             notes.append(
@@ -178,7 +183,8 @@ def audit(
             )
         else:
             notes.append(
-                f"The clothing attack was not run: the model {'found no people' if knows_people else 'has no class for people'}."
+                "The clothing attack was not run: the model "
+                f"{'found no people' if knows_people else 'has no class for people'}."
             )
 
         files = []

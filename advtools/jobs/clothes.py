@@ -127,7 +127,7 @@ def select_style(
         key = disk.digest([disk.digest(swatch.tobytes()) for swatch in swatches])
         net = load_style_net(style_net, preset, device) if strategy == "nearest" else None
         settings = {"strategy": strategy, "style_net": net.name if net else style_net, "preset": preset, "seed": seed}
-        header = reader.header.derived(
+        header = reader.derived(
             "styled", settings, [], {"styles": key, "style net": net.sha256 if net else ""}, runtime.shard, str(device)
         )
         with claim(output, header, [source]) as out:

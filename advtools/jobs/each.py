@@ -54,17 +54,27 @@ class _Shrinking:
 
 def is_small(models: Sequence[Detector]) -> bool:
     """Whether a step is so short that its fixed costs matter."""
-    return all(model.local for model in models) and sum(p.numel() for model in models for p in model.parameters()) < 15e6
+    return (
+        all(model.local for model in models) and sum(p.numel() for model in models for p in model.parameters()) < 15e6
+    )
 
 
 def workers_for(models: Sequence[Detector], runtime: Runtime, photos: int) -> int:
-    """Batches to work on at once. A small network keeps several cores busier with a batch each than with one between them."""
+    """Batches to work on at once: a small network keeps cores busier with a batch each than with one shared."""
     if models[0].device.type != "cpu" or runtime.compile or not is_small(models):
         return 1
     return max(1, min(4, torch.get_num_threads(), photos // 2))
 
 
-def each_photo(output: Output, entries: Sequence[Entry], work: Work, label: str, size: int = 1, arrays: dict[str, np.ndarray] | None = None, workers: int = 1) -> None:
+def each_photo(
+    output: Output,
+    entries: Sequence[Entry],
+    work: Work,
+    label: str,
+    size: int = 1,
+    arrays: dict[str, np.ndarray] | None = None,
+    workers: int = 1,
+) -> None:
     """Run `work` on this process's share of the photos that no part holds yet, then write the file."""
     wanted, done = output.header.indices, output.done()
     planned = batches([entry for entry in entries if entry.index in wanted], size)[cluster.rank() :: cluster.size()]

@@ -1,7 +1,6 @@
 """The stage `evaluate`: rebuild each attacked photo, and run the normal prediction path on it."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ import numpy as np
 
 import advtools
 from advtools import names
-from advtools.errors import InputError
 from advtools.files import attacked, disk, photos, store
 from advtools.files.attacked import Attacked, Pair
 from advtools.files.labels import Labels, numbering
@@ -24,6 +22,7 @@ from advtools.models.memo import Scorer
 from advtools.progress import track
 from advtools.provenance import history
 from advtools.report import tables
+from advtools.report.outputs import Outputs
 from advtools.settings import Backend, check_conf
 from advtools.threads import ahead, cores
 from advtools.transforms import corruptions
@@ -44,40 +43,6 @@ class Scoring:
     seed: int = 0
     backend: Backend = "onnx"
     device: str = "auto"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outputs:
-    json: Path | None = None
-    markdown: Path | None = None
-    csv: Path | None = None
-    report: Path | None = None
-
-    def _texts(self) -> list[tuple[Path, Callable[[dict[str, Any]], str]]]:
-        renderers = (
-            (self.json, lambda r: json.dumps(r) + "\n"),
-            (self.markdown, tables.markdown),
-            (self.csv, tables.as_csv),
-        )
-        return [(path, render) for path, render in renderers if path]
-
-    def write(self, results: dict[str, Any]) -> None:
-        for path, render in self._texts():
-            if path != store.STREAM:
-                disk.write_text(path, render(results))
-
-    def streamed(self, results: dict[str, Any]) -> str | None:
-        """What was asked for on standard output."""
-        return "".join(render(results) for path, render in self._texts() if path == store.STREAM) or None
-
-    def check(self, inputs: Sequence[Path]) -> None:
-        paths = [Path(path) for path in vars(self).values() if path not in (None, store.STREAM)]
-        if len({path.resolve() for path in paths}) < len(paths):
-            raise InputError("two outputs have the same name")
-        for path in paths:
-            disk.check_output(path, inputs)
-            if path.is_file() and (store.is_hdf5(path) or path.suffix.lower() in photos.images.SUFFIXES):
-                raise InputError(f"the output {path} exists and is a stage file or photo; choose another name")
 
 
 @dataclass(frozen=True)

@@ -17,20 +17,21 @@ from advtools.attacks.loop import State
 from advtools.attacks.tfa import Guide
 from advtools.attacks.universal import Universal
 from advtools.errors import InputError
-from advtools.files import photos, store
+from advtools.files import disk, photos, store
 from advtools.files.header import Header
 from advtools.files.labels import Labels, numbering
 from advtools.files.output import Output, claim
 from advtools.files.photos import Entry, Item
 from advtools.jobs.each import each_photo, is_small, workers_for
 from advtools.jobs.guide import attention_picture
+from advtools.models.contract import Detector
 from advtools.models.load import load, record
 from advtools.models.locate import ModelRef, locate, recall
 from advtools.models.memo import Scorer
 from advtools.progress import log, track
 from advtools.provenance import history
 from advtools.report.pictures import thumbnail
-from advtools.settings import Fabrication, Runtime
+from advtools.settings import Fabrication, Preset, Runtime
 from advtools.transforms import corruptions
 
 SAVE_EVERY = 10  # seconds between a universal run's checkpoints
@@ -69,6 +70,11 @@ def _check(sources: Sources, settings: Fabrication) -> None:
         raise InputError(fault)
 
 
+def _guide(reader: store.Reader, preset: Preset, model: Detector) -> Guide:
+    with reader.guarded():
+        return Guide.restored(reader.arrays, preset, reader.header.settings["layers"], model.device)
+
+
 @contextmanager
 def _prepared(
     kind: str, sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None
@@ -97,10 +103,7 @@ def _prepared(
         facts, arrays = asdict(aim.settings) | {"goal": "fabricate"}, {}
 
         if settings.method == "tfa":
-            guides = [
-                Guide.restored(r.arrays, settings.preset, r.header.settings["layers"], m.device)
-                for r, m in zip(readers, models)
-            ]
+            guides = [_guide(reader, settings.preset, model) for reader, model in zip(readers, models)]
             # Every model's object goes where the first one's does.
             aim = replace(aim, guides=[replace(guide, centre=guides[0].centre) for guide in guides])
             guide, first = readers[0].entries[0].load(), readers[0]
@@ -124,6 +127,7 @@ def _prepared(
             [record(*pair) for pair in zip(refs, models)],
         )
         header = Header(kind, facts, records, inputs, len(entries), list(shard), commands, str(models[0].device))
+        header = replace(header, reads=[disk.file_digest(reader.path) for reader in readers])
         used = [*sources.images, *photos.paths(entries), *sources.attention, *(f for ref in refs for f in ref.files)]
         out = stack.enter_context(claim(output, header, [*used, *([sources.labels] if sources.labels else [])]))
         yield _Run(aim, refs, entries, arrays, out)
@@ -164,7 +168,15 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
                 results.append(item.plus(info, delta=photos.difference(attempt.photo, attempt.victim.photo)))
             return results
 
-        each_photo(run.output, run.entries, work, "attacking", runtime.batch_size or default_batch(run.aim), run.arrays, workers)
+        each_photo(
+            run.output,
+            run.entries,
+            work,
+            "attacking",
+            runtime.batch_size or default_batch(run.aim),
+            run.arrays,
+            workers,
+        )
 
 
 def universal(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:

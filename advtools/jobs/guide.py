@@ -15,6 +15,7 @@ from advtools.files.output import claim
 from advtools.files.photos import Item
 from advtools.models.load import load, record
 from advtools.models.locate import locate, recall
+from advtools.models.spec import Spec
 from advtools.provenance import history
 from advtools.report.pictures import heat_map
 from advtools.settings import Mode
@@ -60,15 +61,7 @@ def attention(
             sees = ", ".join(f"{label} {seen.named(label).scores[0]:.2f}" for label in dict.fromkeys(seen.labels))
             raise InputError(f"{ref.name} sees no {target} in {item.name}; it sees {sees or 'nothing'}")
         settings = {"layers": layers, "target": target, "mode": mode}
-        header = Header(
-            "attention",
-            settings,
-            [record(ref, net)],
-            {"features": reader.header.fingerprint()},
-            1,
-            commands=history(reader.header.commands),
-            device=str(net.device),
-        )
+        header = reader.derived("attention", settings, [record(ref, net)], {}, None, str(net.device))
         if picture:
             _check_picture(picture, [source, *ref.files, *([output] if output else [])])
         with claim(output, header, [source, *ref.files]) as out:
@@ -91,8 +84,6 @@ def _check_picture(picture: Path, others: list[Path]) -> None:
 
 def attention_picture(guide: Item, header: Header, arrays: dict[str, np.ndarray]) -> np.ndarray:
     """The guide under the heat of its published attention, summed over channels and layers."""
-    from advtools.models.spec import Spec
-
     maps = [arrays[f"paper.weights.{layer}"].sum(0) for layer in header.settings["layers"]]
     pixels = guide.pixels()
     return heat_map(pixels, maps, Spec.from_json(header.models[0]["spec"]).resize.frame(pixels.shape[:2]))

@@ -112,7 +112,7 @@ def eot_attack(
         }
         facts |= {"style_net": attacker.net.name if attacker.net else None, "coloriser": None}
         records = [record(*pair) for pair in zip(refs, models)]
-        header = reader.header.derived(
+        header = reader.derived(
             "adversarial", facts, records, {"helper network": helper}, runtime.shard, str(models[0].device)
         )
 

@@ -63,6 +63,8 @@ def merge(sources: Sequence[Path], output: Path | None) -> None:
             count = first.header.shard[1]
             missing = ", ".join(f"{i}/{count}" for i in np.unique(np.flatnonzero(held == 0) % count))
             raise InputError(f"the shards leave a gap: {(held == 0).sum()} photos are missing, from shard {missing}")
-        header = replace(first.header, shard=[0, 1], commands=history(*(reader.header.commands for reader in readers)))
+        header = replace(
+            first.header, shard=[0, 1], reads=[], commands=history(*(reader.header.commands for reader in readers))
+        )
         with claim(output, header, sources) as out:
             store.write(out.path, header, first.arrays, parts=[reader.path for reader in readers])

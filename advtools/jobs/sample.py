@@ -123,7 +123,8 @@ def sample(
     wanted = list(islice(filter(seer.has_people, left) if people else left, victims + unseen))
     if len(wanted) < victims + unseen:
         raise InputError(
-            f"{victims} victims and {unseen} unseen photos were asked for, but only {len(wanted)} photos{' with people' * people} are left"
+            f"{victims} victims and {unseen} unseen photos were asked for, but only {len(wanted)} "
+            f"photos{' with people' * people} are left"
         )
     lists |= {name: own for name, own in (("victims", wanted[:victims]), ("unseen", wanted[victims:])) if own}
     for name in lists:

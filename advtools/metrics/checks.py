@@ -12,11 +12,13 @@ def doubts(row: Row) -> list[str]:
     found = []
     if row["no_gradient"]:
         found.append(
-            f"The gradient was zero or not finite on {row['no_gradient']} photos: a low success rate does not show robustness."
+            f"The gradient was zero or not finite on {row['no_gradient']} photos: a low success rate does not "
+            "show robustness."
         )
     if not row["clean_objects"]:
         found.append(
-            f"The model finds no {'people' if row['goal'] == 'hide' else 'objects'} in the clean photos: check the model and the photos."
+            f"The model finds no {'people' if row['goal'] == 'hide' else 'objects'} in the clean photos: check "
+            "the model and the photos."
         )
     if row["goal"] == "fabricate" and not row["success"]["of"]:
         found.append(f"Every photo shows a {row['target']} already, so no attack could be counted.")
@@ -31,7 +33,8 @@ def doubts(row: Row) -> list[str]:
         )
     if row["defence"] and not row["adapted"]:
         found.append(
-            f"The attack did not know of {row['corruption']}, which overrates that defence: attack again with --defence {row['corruption']}."
+            f"The attack did not know of {row['corruption']}, which overrates that defence: attack again with "
+            f"--defence {row['corruption']}."
         )
     return found
 
@@ -46,7 +49,8 @@ def gate(rows: Sequence[Row], limit: float) -> None:
     worst = max(rows, key=lambda row: row["success"]["rate"] or 0)
     if (worst["success"]["rate"] or 0) > limit:
         raise GateError(
-            f"{worst['success']['rate']:.1%} of the attacks in {worst['file']} succeed on {worst['model']}, above the limit of {limit:.1%}"
+            f"{worst['success']['rate']:.1%} of the attacks in {worst['file']} succeed on {worst['model']}, "
+            f"above the limit of {limit:.1%}"
         )
     if unsound := next((row for row in rows if row["no_gradient"] or not row["success"]["of"]), None):
         raise AdvtoolsError(f"the gate cannot be judged: {unsound['warnings'][0]}")

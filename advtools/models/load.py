@@ -52,7 +52,11 @@ def _why(error: Exception) -> str:
     """torch's refusal starts by advising an unsafe load; its cause comes later."""
     cause = str(error).partition("Unsupported global: GLOBAL ")[2].partition(" ")[0]
     if cause or "weights_only" in str(error):
-        return f"it needs {cause}, which could run code" if cause else "it is damaged, or holds more than weights"
+        return (
+            f"it needs {cause}, which is not among the layers known to be safe"
+            if cause
+            else "it is damaged, or holds more than weights"
+        )
     return reason(error)
 
 

@@ -12,25 +12,26 @@ from advtools.errors import InputError, reason
 from advtools.progress import log
 
 
-def has_gpu() -> bool:
+def gpu_count() -> int:
     """Asks the driver, since ONNX Runtime lists CUDA regardless and importing torch takes seconds."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
-        return False
+        return 0
     count = ctypes.c_int()
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+    return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
 
 
 class Session:
     def __init__(self, path: Path, device: str = "auto", threads: int = 0) -> None:
         kind, _, index = device.partition(":")
-        if kind not in ("auto", "cpu", "cuda") or (kind == "cuda" and not has_gpu()):
+        if kind not in ("auto", "cpu", "cuda") or (kind == "cuda" and not gpu_count()):
             raise InputError(f"cannot use --device {device}: ONNX Runtime runs on cpu, or on cuda where there is a GPU")
         providers: list = ["CPUExecutionProvider"]
-        if wants_cuda := kind != "cpu" and has_gpu():
+        if wants_cuda := kind != "cpu" and gpu_count() > 0:
             ort.preload_dlls()  # the CUDA libraries that came with torch
-            cuda = {"device_id": int(index or 0), "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+            number = int(index) if index.isdecimal() else int(os.environ.get("LOCAL_RANK", 0)) % gpu_count()
+            cuda = {"device_id": number, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
             providers.insert(0, ("CUDAExecutionProvider", cuda))
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4

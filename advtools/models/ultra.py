@@ -1,6 +1,8 @@
 """Ultralytics checkpoints (v5u, v8, 11, 26 and their -seg forms), official or custom-trained."""
 
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,9 @@ def _import_tasks() -> Any:
 
 class Ultralytics(Yolo):
     def __init__(self, path: Path) -> None:
-        checkpoint, _ = _import_tasks().torch_safe_load(str(path), safe_only=True)
+        # Ultralytics rewrites file names that hold a quote, and goes looking online for some others.
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint, _ = _import_tasks().torch_safe_load(shutil.copy(path, f"{folder}/weights.pt"), safe_only=True)
         model = (checkpoint.get("ema") or checkpoint["model"]).float().eval()
         head = model.model[-1]
         if type(head).__name__ not in ("Detect", "v10Detect", "Segment", "Segment26"):

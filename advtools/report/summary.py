@@ -50,13 +50,15 @@ def _findings(model: str, rows: Sequence[Row]) -> list[str]:
         if fake := [row for row in own if row["goal"] == "fabricate" and row["kind"] == "adversarial"]:
             fake = _telling(fake)
             lines.append(
-                f"{source}changes of {_change(fake[0]['eps'])} made {model} report a {_classes(fake)} that is not there in {_count(fake)} tries."
+                f"{source}changes of {_change(fake[0]['eps'])} made {model} report a {_classes(fake)} that is "
+                f"not there in {_count(fake)} tries."
             )
         if shared := [row for row in own if row["kind"] == "universal"]:
             shared = _telling(shared)
             where = "photos it had never seen" if shared[0]["scored_on"] == "unseen" else "the photos it was fitted on"
             lines.append(
-                f"{source}one fixed pattern of {_change(shared[0]['eps'])}, added to {where}, made {model} report a false {_classes(shared)} in {_count(shared)} tries."
+                f"{source}one fixed pattern of {_change(shared[0]['eps'])}, added to {where}, made {model} "
+                f"report a false {_classes(shared)} in {_count(shared)} tries."
             )
         if hidden := [row for row in own if row["goal"] == "hide"]:
             best = max(hidden, key=lambda row: row["hidden"]["rate"])
@@ -91,10 +93,22 @@ def summary(rows: Sequence[Row]) -> dict[str, Any]:
     steps = []
     if worst > 0:
         steps += [
-            "Find out who can supply or edit the image files that this model reads. These attacks need that; most also need a copy of the model.",
-            "Where a false or missed detection is costly, do not act on this model alone: have a person or an independent check confirm it.",
-            "To harden the model, train it on attacked photos with their true labels (advtools export --format yolo), then run this test again on the new weights.",
-            "Before relying on a filter such as JPEG compression, test it with --defence, so that the attack adapts to it.",
+            (
+                "Find out who can supply or edit the image files that this model reads. These attacks need that; "
+                "most also need a copy of the model."
+            ),
+            (
+                "Where a false or missed detection is costly, do not act on this model alone: have a person or an "
+                "independent check confirm it."
+            ),
+            (
+                "To harden the model, train it on attacked photos with their true labels (advtools export --format "
+                "yolo), then run this test again on the new weights."
+            ),
+            (
+                "Before relying on a filter such as JPEG compression, test it with --defence, so that the attack "
+                "adapts to it."
+            ),
         ]
     steps.append("A low figure is no guarantee: it covers only these attacks, budgets and photos.")
     findings = [

@@ -38,7 +38,10 @@ def _result(row: dict) -> str:
         f"{key} {row[key]['attacked']:.1f} / {row[key]['clean']:.1f}"
         for key in ("mask_ap", "box_ap", "mask_ap_labels", "box_ap_labels")
     )
-    return f"{'; '.join(scores)}; hidden {pooled([row], 'hidden')}; SSIM {row['ssim']['mean']:.3f}, in the mask {row['ssim_mask']['mean']:.2f}"
+    return (
+        f"{'; '.join(scores)}; hidden {pooled([row], 'hidden')}; SSIM {row['ssim']['mean']:.3f}, in the mask "
+        f"{row['ssim_mask']['mean']:.2f}"
+    )
 
 
 def _styled(out: Path, count: int | None = None) -> tuple[int, float]:

@@ -57,7 +57,10 @@ def art(images: Sequence[Path], eps: int, step_size: float, decay: float | None,
                         )
     for steps, own in verdicts.items():
         kept = share(sum(v.outside - v.lost_outside for v in own), sum(v.outside for v in own))
-        result = f"placed {share(sum(v.placed for v in own), len(own))}; kept outside the box {kept}; extra {np.mean([v.extra for v in own]):.2f} a photo"
+        result = (
+            f"placed {share(sum(v.placed for v in own), len(own))}; kept outside the box {kept}; extra "
+            f"{np.mean([v.extra for v in own]):.2f} a photo"
+        )
         yield (
             f"ART PGD, eps {eps}, {steps} steps of {step_size:g}, momentum {decay}",
             result,
@@ -122,7 +125,10 @@ def tfa(out: Path) -> Iterator[Row]:
             timed(stages.attack, *run, eps=eps, preset=preset, output=file) for file, *run in zip(files, own, guides)
         )
         rows = stages.evaluate(files)["results"]
-        result = f"anywhere {pooled(rows, 'success')}; placed {pooled(rows, 'placed')}; {side_effects(rows)}; {_by_class(rows)}"
+        result = (
+            f"anywhere {pooled(rows, 'success')}; placed {pooled(rows, 'placed')}; {side_effects(rows)}; "
+            f"{_by_class(rows)}"
+        )
         yield f"tfa, {preset}, eps {eps}", result, f"{seconds / sum(map(len, own)):.3f}"
 
 

@@ -41,7 +41,8 @@ def test_audit(inputs, tmp_path):
 def test_slurm(inputs, tmp_path):
     """With a stand-in for sbatch that runs each task at once."""
     (tmp_path / "sbatch").write_text(
-        '#!/bin/bash\njob=$(cat)\nfor i in 0 $([[ $* == *array* ]] && echo 1); do SLURM_ARRAY_TASK_ID=$i bash -c "$job" >&2 || exit; done; echo 1'
+        "#!/bin/bash\njob=$(cat)\nfor i in 0 $([[ $* == *array* ]] && echo 1); do SLURM_ARRAY_TASK_ID=$i bash "
+        '-c "$job" >&2 || exit; done; echo 1'
     )
     (tmp_path / "sbatch").chmod(0o755)
     (tmp_path / "photos.txt").write_text("\n".join(map(str, images.sample_photos())))
@@ -60,12 +61,26 @@ def test_slurm(inputs, tmp_path):
 def test_every_target_of_the_makefile(assets, tmp_path):
     data = assets / "data"
     variables = {
-        "OUT": tmp_path, "MODEL": assets / "models/yolov5n.pt", "DATA": data / "coco-val/images", "LABELS": data / "coco-val/instances.json",
-        "CLASSES": "cat", "GUIDES": 1, "VICTIMS": 1, "UNSEEN": 1, "STEPS": 1, "INVERSION": "--layer 2 --steps 2",
-        "BDD": data / "bdd/images", "BDD_CLASSES": "car", "BDD_CONTEXT": data / "bdd/format-sample.json",
-        "SEGMENTER": assets / "models/yolov5n-seg.pt", "PEOPLE": 2, "FASHION_STEPS": 1, "BASELINE_STEPS": 1, "HIDERS": "pgd",
+        "OUT": tmp_path,
+        "MODEL": assets / "models/yolov5n.pt",
+        "DATA": data / "coco-val/images",
+        "LABELS": data / "coco-val/instances.json",
+        "CLASSES": "cat",
+        "GUIDES": 1,
+        "VICTIMS": 1,
+        "UNSEEN": 1,
+        "STEPS": 1,
+        "INVERSION": "--layer 2 --steps 2",
+        "BDD": data / "bdd/images",
+        "BDD_CLASSES": "car",
+        "BDD_CONTEXT": data / "bdd/format-sample.json",
+        "SEGMENTER": assets / "models/yolov5n-seg.pt",
+        "PEOPLE": 2,
+        "FASHION_STEPS": 1,
+        "BASELINE_STEPS": 1,
+        "HIDERS": "pgd",
         "STYLE_NET": "timm/resnet18.a1_in1k",
-    }  # fmt: skip
+    }
     make = ["make", "-j2", "-f", ROOT / "examples/Makefile", *(f"{name}={value}" for name, value in variables.items())]
     run(*make, "all", env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert (len(list(tmp_path.glob("*.md"))), len(list(tmp_path.glob("*.png")))) == (14, 5)

@@ -109,7 +109,7 @@ def test_an_unfaithful_export_is_not_kept(tmp_path):
 
 
 def test_the_provider_is_the_one_in_use(monkeypatch):
-    monkeypatch.setattr(session, "has_gpu", lambda: False)
+    monkeypatch.setattr(session, "gpu_count", lambda: 0)
     assert predictor(locate("own_model:build")).provider == "CPUExecutionProvider"
     with pytest.raises(InputError, match="cuda"):
         predictor(locate("own_model:build"), device="cuda")

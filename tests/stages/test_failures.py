@@ -5,11 +5,13 @@ import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 import time
 
+import h5py
 import numpy as np
 import pytest
 from kills import run
@@ -74,6 +76,14 @@ def test_stale_work_is_never_resumed(tmp_path, monkeypatch, change):
         save(own[0], picture(50))
     stages.attack(own, **TOY, steps=2 + (change == "setting"), output=tmp_path / "a.h5")
     assert len(calls) == 2 + 3
+
+
+def test_an_edited_input_file_is_not_up_to_date(made, tmp_path):
+    clothes = shutil.copy(made.clothes, tmp_path)
+    stages.select_style(clothes, strategy="random", output=tmp_path / "a.h5")
+    with h5py.File(clothes, "a") as file:
+        file["items/000002/mask"][:9] = 1
+    assert "style" in contents(stages.select_style(clothes, strategy="random", output=tmp_path / "a.h5"))[1][2][0]
 
 
 def test_a_second_run_on_one_output_is_refused(photos, tmp_path):
