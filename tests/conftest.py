@@ -74,5 +74,5 @@ def made(tmp_path_factory):
     own.universal = stages.universal(own.photos, model=own.model, target=RED, steps=20, output=root / "universal.h5")
     own.clothes = stages.parse_clothes(own.people, own.masks, root / "clothes.h5")
     own.styled = stages.select_style(own.clothes, output=root / "styled.h5")
-    own.hidden = stages.eot_attack(own.styled, "toys:People", root / "hidden.h5", steps=15)
+    own.hidden = stages.eot_attack(own.styled, "toys:People", root / "hidden.h5", steps=60)
     return own

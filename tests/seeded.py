@@ -4,6 +4,9 @@ import zlib
 
 import torch
 
+from advtools.files import images
+from advtools.models.spec import Resize
+
 
 def by_name(state):
     """Weights that depend on each tensor's name alone, so that two implementations can be given the same."""
@@ -18,15 +21,13 @@ def by_name(state):
 
 
 def calibrated(net, backbone=None):
-    """Give batch norms a photo-like input's statistics; fresh ones let the signal die out or blow up."""
+    """Give batch norms a photo's statistics; fresh ones let the signal die out or blow up."""
     for module in net.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
             module.weight.data.uniform_(0.2, 0.4)
+    photo = Resize("letterbox", 320, 320, 32).canvas(images.decode(images.sample_photos()[0].read_bytes()))[0]
+    batch = torch.from_numpy(photo).repeat(2, 1, 1, 1)
     with torch.no_grad():
-        (backbone or net).train()(
-            torch.nn.functional.interpolate(torch.rand(2, 3, 24, 24), (320, 320), mode="bicubic")
-            * (4 if backbone else 1)
-            - 2 * bool(backbone)
-        )
+        (backbone or net).train()(batch * 4 - 2 if backbone else batch)
     return net.eval()

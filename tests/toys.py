@@ -12,9 +12,13 @@ RED = "red patch"
 
 
 class People(Patches):
-    """A segmenter that takes a red patch for a person."""
+    """A segmenter that takes a bright red patch for a person."""
 
     spec = Spec("toy", ("person", "blue patch"), Resize("letterbox", 128, 128, 32), nms=0.1, masks="prototypes")
+
+    def __init__(self):
+        super().__init__()
+        self.net[1].weight.data[0, 1:], self.net[1].bias.data[0] = -5, -18
 
     def forward(self, canvas, near=None):
         found = super().forward(canvas)

@@ -30,9 +30,9 @@ from advtools.transforms.eot import transformed
 
 # The paper's alpha = 0.2 times lambda1 = 0.75, lambda2 = 1e-6 and beta = 5e3.
 PAPER_WEIGHTS = {"class": 1.0, "mask": 1.0, "ssim": 0.15, "tv": 2e-7, "content": 1e3, "style": 1e3}
-TUNED_WEIGHTS = {"class": 1.0, "mask": 0.0, "ssim": 70.0, "tv": 0.0, "content": 0.0, "style": 1.0}
+TUNED_WEIGHTS = {"class": 1.0, "mask": 0.0, "ssim": 45.0, "tv": 0.0, "content": 0.0, "style": 1.0}
 GRIDS = {1: 0.7, 2: 1.0, 6: 1.0}  # cell size in pixels, and that grid's weight
-PRINT_COST = 0.04  # the SSIM that the print alone may take from the whole photo
+PRINT_COST = 0.045  # the SSIM that the print alone may take from the whole photo
 
 
 class Cloth:
@@ -89,7 +89,7 @@ def dressed(photo: np.ndarray, mask: np.ndarray, fabric: np.ndarray, whole: int)
 
 def _clothed(people: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Who has clothes to change. Trying to hide the others would only spoil everyone else's."""
-    return np.array([mask[slices(box)].sum() > 0.015 * area(box) for box in people.round().astype(int)], bool)
+    return np.array([mask[slices(box)].sum() > 0.003 * area(box) for box in people.round().astype(int)], bool)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Fashion:
             )
             space = Cloth(clean, inside, style, freedom, fabric)
             start, size = space.zeros(), settings.step_size or 4
-            steps, rule = settings.steps or 50, Adam(size, size / 5, (0.8, 0.99))
+            steps, rule = settings.steps or 60, Adam(size, size / 5, (0.8, 0.99))
         # Tuned, likeness is to the dressed photo: likeness to the clean one would wipe the print off again.
         natural = Naturalness(
             self.net,

@@ -42,7 +42,7 @@ class Coloriser(nn.ModuleDict):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """From lightness, two hint channels and the hint mask to a and b over 110, and logits of 529 colour bins."""
-        outputs = {}
+        outputs: dict[int, Tensor] = {}
         for number in range(1, 11):
             if number in _DECODER:
                 skip = _DECODER[number][2]

@@ -110,8 +110,8 @@ def schp(session: Session) -> Parse:
         place = np.s_[(side - height) // 2 : (side + height) // 2, (side - width) // 2 : (side + width) // 2]
         square = np.zeros((side, side, 3), np.float32)
         square[place] = _resized(pixels, (height, width))[..., ::-1] / 255
-        square = (square - [0.406, 0.456, 0.485]) / [0.225, 0.224, 0.229]
-        logits = torch.from_numpy(session(square.transpose(2, 0, 1)[None].astype(np.float32, order="C"))[fused])
+        scaled = (square - [0.406, 0.456, 0.485]) / [0.225, 0.224, 0.229]
+        logits = torch.from_numpy(session(scaled.transpose(2, 0, 1)[None].astype(np.float32, order="C"))[fused])
         labels = F.interpolate(logits, (side, side), mode="bilinear", align_corners=True)[0].argmax(0).numpy()
         return _resized(np.isin(labels[place], _SCHP[logits.shape[1]]).astype(np.float32), pixels.shape) > 0.5
 
@@ -124,7 +124,7 @@ class Segmenter:
     def __init__(self, folder: Path, device: torch.device) -> None:
         universal = hasattr(hub.pretrained("AutoConfig", folder), "mask_feature_size")
         self.net: Any = hub.pretrained(
-            f"AutoModelFor{'Universal' if universal else 'Semantic'}Segmentation", folder
+            f"AutoModelFor{'Universal' if universal else 'Semantic'}Segmentation", folder, attn_implementation="eager"
         ).to(device)
         self.processor = hub.pretrained("AutoImageProcessor", folder)
         self.labels: dict[int, str] = self.net.config.id2label

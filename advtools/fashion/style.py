@@ -67,7 +67,11 @@ def grams(maps: Sequence[Tensor], mask: Tensor | None = None) -> list[Tensor]:
     """[B, C, C] for each map: the mean product of two channels, over the pixels of `mask` [B, 1, H, W]."""
     matrices = []
     for values in maps:
-        weight = torch.ones_like(values[:, :1]) if mask is None else F.adaptive_avg_pool2d(mask, values.shape[2:])
+        weight = (
+            torch.ones_like(values[:, :1])
+            if mask is None
+            else F.adaptive_avg_pool2d(mask, (values.shape[2], values.shape[3]))
+        )
         rows = (values * weight.sqrt().to(values.dtype)).permute(0, 2, 3, 1).flatten(1, 2)
         matrices.append((rows.transpose(1, 2) @ rows).float() / (weight.float().sum((2, 3))[..., None] + 1e-6))
     return matrices

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import io
 import json
 import os
 import secrets
@@ -81,6 +82,36 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+class Patient(io.FileIO):
+    """Keeps a failed write from HDF5, which can crash on one, and raises it between HDF5's calls instead."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data).cast("B")
+        try:
+            while left and not self.failure:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.failure = error
+        return memoryview(data).nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return 0
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+        self.check()
 
 
 def sweep(path: Path) -> None:

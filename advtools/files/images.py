@@ -79,7 +79,7 @@ def decode_mask(data: bytes) -> np.ndarray:
         ImageOps.exif_transpose(image, in_place=True)
         if "A" in image.mode and (alpha := np.asarray(image.getchannel("A"))).min() < 128:
             return alpha >= 128
-        values = np.atleast_3d(image.convert("RGB") if len(image.getbands()) > 1 else image).max(2)
+        values = np.atleast_3d(np.asarray(image.convert("RGB") if len(image.getbands()) > 1 else image)).max(2)
         if image.mode == "P" and sum((image.getpalette() or [0])[:3]) == 3 * 255:  # index 0 is white
             values = np.asarray(image.convert("L"))
         return values > (127 if values.max() >= 250 else 0)

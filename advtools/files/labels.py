@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -182,9 +183,7 @@ def _yolo(source: Path, fallback: Sequence[str]) -> dict[str, _Photo]:
     files = [path for path in files if path.name.lower() not in _CLASS_LISTS and not path.name.startswith(".")]
     if not files:
         raise InputError(f"{source} holds no YOLO label files (*.txt)")
-    return {
-        path.relative_to(folder).as_posix(): _Photo(None, lambda path=path: _yolo_rows(path, classes)) for path in files
-    }  # type: ignore[misc]
+    return {path.relative_to(folder).as_posix(): _Photo(None, partial(_yolo_rows, path, classes)) for path in files}
 
 
 def _yolo_rows(path: Path, classes: Sequence[str]) -> list[_Object]:

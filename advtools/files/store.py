@@ -16,7 +16,7 @@ import numpy as np
 from advtools.cluster import parse_shard
 from advtools.errors import InputError, reason
 from advtools.files import guard
-from advtools.files.disk import atomic, digest, file_digest
+from advtools.files.disk import Patient, atomic, digest, file_digest
 from advtools.files.header import Header
 from advtools.files.photos import Entry, Item
 from advtools.provenance import history
@@ -175,8 +175,7 @@ def write(
     parts: Sequence[Path] = (),
 ) -> None:
     """Write a whole file. The items of the files in `parts` are copied in as stored, without decompression."""
-    # Through a Python file, a full disk is an ordinary OSError; HDF5's own driver can crash on one.
-    with atomic(path) as scratch, scratch.open("w+b") as raw, h5py.File(raw, "w") as file:
+    with atomic(path) as scratch, Patient(scratch, "w+") as raw, h5py.File(raw, "w") as file:
         file.attrs.update(format="advtools", format_version=VERSION, kind=header.kind)
         file["header"] = _text(vars(header))
         _put(file.create_group("arrays"), arrays or {})
@@ -185,11 +184,13 @@ def write(
             group = stored.create_group(f"{item.index:06d}")
             group["info"] = _text(item.info)
             _put(group, item.arrays)
+            raw.check()
         for part in parts:
             with h5py.File(part, "r", locking=False) as source:
                 for key in source["items"]:
                     if key not in stored:
                         source.copy(source["items"][key], stored, key)
+                        raw.check()
 
 
 def indices_in(path: Path) -> list[int]:

@@ -170,7 +170,7 @@ def evaluate(sources: Sequence[Path], options: Scoring, outputs: Outputs, notes:
         shown = {reader.label: name if short.count(name) == 1 else reader.label for reader, name in zip(readers, short)}
         groups = [trial.rows(conditions, workers, shown[trial.file.reader.label]) for trial in trials]
         commands = history(*(reader.header.commands for reader in readers))
-        results = {
+        results: dict[str, Any] = {
             "advtools": advtools.__version__,
             "commands": commands,
             "results": [row for group in groups for row in group],

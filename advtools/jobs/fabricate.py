@@ -84,7 +84,7 @@ def _prepared(
     shard, entries = cluster.parse_shard(runtime.shard), photos.collect(sources.images)
     with ExitStack() as stack:
         readers = [stack.enter_context(store.read(path, "attention")) for path in sources.attention]
-        given = sources.models or [None] * len(readers)
+        given: list[str | None] = [*sources.models] or [None] * len(readers)
         refs = [recall(r.header.models[0], r.label, name) for r, name in zip(readers, given)] or [
             locate(name) for name in sources.models
         ]

@@ -113,7 +113,8 @@ def sample(
     if (guides or people) and not (labels or model):
         raise InputError("--guide and --people need --labels or --model, to know what a photo shows")
     left = shuffled(photos.collect(sources), seed)
-    seer, lists = Seer(labels, Scorer(locate(model)) if model else None, left), {}
+    seer = Seer(labels, Scorer(locate(model)) if model else None, left)
+    lists: dict[str, list[Entry]] = {}
     for target in guides:
         chosen = seer.guides(left, target, per_class)
         lists |= {

@@ -41,7 +41,7 @@ def _share(photos: Sequence[dict[str, Any]], key: str, of: str | None = None) ->
 
 def fabrication(seen: Sequence[Seen], target: str, conf: float, with_ap: bool) -> dict[str, Any]:
     """Photos that show the target without any attack are counted apart."""
-    photos = []
+    photos: list[dict[str, Any]] = []
     for photo in seen:
         assert photo.box is not None
         plain, clean, attacked = (own.above(conf) for own in (photo.plain, photo.clean, photo.attacked))
@@ -79,7 +79,7 @@ def hiding(seen: Sequence[Seen], person: str, conf: float, masks: bool) -> dict[
     seen = [
         replace(p, **{side: getattr(p, side).named(person) for side in ("plain", "clean", "attacked")}) for p in seen
     ]
-    photos = []
+    photos: list[dict[str, Any]] = []
     for photo in seen:
         people = photo.plain.above(conf)
         gone, control, noise = (

@@ -96,6 +96,10 @@ class Detector(nn.Module):
             raise InputError("that layer gives no feature map; choose a convolutional one")
         return output
 
+    def from_map(self, features: Tensor, output: Tensor) -> Tensor:
+        """What the next layer gets, made from the map so that gradients pass through it."""
+        return features.clone()  # the next layer may work in place
+
     def select(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
         """The `Graph` that is scored, and exported to ONNX, for one canvas."""
         found = self(canvas)
@@ -136,10 +140,10 @@ class Detector(nn.Module):
         def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> Any:
             if threading.get_ident() != caller:  # another batch's pass through the same model
                 return None
-            features.setdefault(name, self.as_map(output, canvas))
+            features[name] = self.as_map(output, canvas)
             if not candidates and len(features) == len(layers):
                 raise _DeepEnough
-            return output.clone() if isinstance(output, Tensor) else None  # the next layer may work in place
+            return self.from_map(features[name], output)
 
         found = None
         with contextlib.ExitStack() as stack, contextlib.suppress(_DeepEnough), self.precision(fast):

@@ -9,7 +9,6 @@ from pycocotools import mask as rle
 
 from advtools.names import canonical
 
-Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 Mask = dict[str, Any]  # COCO run-length code
 CROWD = -1.0  # in place of a score, marks a labelled region in which nothing counts, for or against
 
@@ -32,7 +31,7 @@ class Detections:
         return len(self.labels)
 
     def where(self, keep: np.ndarray) -> "Detections":
-        rows = np.flatnonzero(keep)
+        rows = np.flatnonzero(keep).tolist()
         masks = [self.masks[i] for i in rows] if self.masks else []
         return Detections(self.boxes[rows], self.scores[rows], [self.labels[i] for i in rows], masks)
 
@@ -73,7 +72,7 @@ def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return shared / np.maximum(area(first)[:, None] + area(second)[None] - shared, 1e-9)
 
 
-def in_pixels(box: Sequence[float], shape: Sequence[int]) -> np.ndarray:
+def in_pixels(box: Sequence[float] | np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """A box in fractions of an image of this shape, in its pixels."""
     return np.multiply(box, [shape[1], shape[0]] * 2)
 

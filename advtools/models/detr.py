@@ -19,8 +19,10 @@ class Detr(Detector):
         self.kind = pretrained("AutoConfig", folder).model_type
         if self.kind not in ("detr", "rt_detr", "rt_detr_v2", "yolos"):
             raise InputError(f"{folder} holds a '{self.kind}' model; advtools takes DETR, RT-DETR and YOLOS")
+        # Always named, since a model's own settings could name a kernel to download and run.
+        attention = "eager" if self.kind.startswith("rt_detr") else "sdpa"
         self.net: Any = pretrained(
-            "AutoModelForObjectDetection", folder, attn_implementation="sdpa", dtype=torch.float32
+            "AutoModelForObjectDetection", folder, attn_implementation=attention, dtype=torch.float32
         )
         processor, config = pretrained("AutoImageProcessor", folder), self.net.config
         self.statistics = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
@@ -36,7 +38,7 @@ class Detr(Detector):
             self.kind, names, resize, multi_label=not self.softmax, most=getattr(config, "num_queries", 100)
         )
         if self.kind == "yolos":
-            self.layers = (list(self._blocks())[config.num_hidden_layers * 2 // 3],)
+            self.layers = (list(self._blocks())[config.num_hidden_layers * 2 // 3 - 1],)
         else:
             fuse_norms(self.net.model.backbone)
             self.layers = ("model.input_projection",) if self.softmax else self._pyramid()
@@ -55,6 +57,12 @@ class Detr(Detector):
             rows, columns = (side // self.net.config.patch_size for side in canvas.shape[2:])
             return output[:, 1 : 1 + rows * columns].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
         return super().as_map(output, canvas)
+
+    def from_map(self, features: Tensor, output: Tensor) -> Tensor:
+        if output.ndim == 3:
+            patches = features.flatten(2).transpose(1, 2)
+            return torch.cat([output[:, :1], patches, output[:, 1 + patches.shape[1] :]], 1)
+        return super().from_map(features, output)
 
     def forward(self, canvas: Tensor, near: Tensor | None = None) -> Candidates:
         outputs = self.net(pixel_values=normalised(canvas, *self.statistics))

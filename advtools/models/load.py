@@ -60,12 +60,21 @@ def _why(error: Exception) -> str:
     return reason(error)
 
 
+def _pickle_of(path: Path) -> bytes:
+    """The start of a checkpoint's pickle, as bytes: the classes that it names tell the family."""
+    if not zipfile.is_zipfile(path):
+        return b""
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        return archive.open(names[0]).read(1 << 24) if names else b""
+
+
 def _from_checkpoint(ref: ModelRef, path: Path) -> Detector:
-    needs = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    if any(name.startswith("models.yolo.") for name in needs):
+    pickled = _pickle_of(path)
+    if b"cmodels.yolo\n" in pickled:
         with torch.serialization.safe_globals(yolov5.allowed_globals()):
             return yolov5.YoloV5(torch.load(path, "cpu", weights_only=True))
-    if any(name.startswith("ultralytics.") for name in needs):
+    if b"cultralytics." in pickled:
         from advtools.models.ultra import Ultralytics
 
         return Ultralytics(path)

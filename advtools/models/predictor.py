@@ -55,8 +55,11 @@ class Predictor:
         if self.spec.masks == "prototypes":
             values = np.einsum("p,phw->hw", parts[0][row], parts[1])
             extent = frame.to_photo(np.array([0, 0, *frame.canvas[::-1]]))
-            if self.spec.fast_nms:  # YOLACT interpolates probabilities, and allows one more prototype pixel
-                values, box = np.tanh(values / 2), box + np.array([-1, -1, 1, 1]) * frame.canvas[0] / len(values)
+            if self.spec.fast_nms:  # YOLACT crops probabilities one cell outside the box, and then enlarges them
+                cell, places = frame.canvas[0] / len(values), np.arange(len(values))
+                across, down = ((places >= box[i] / cell - 1) & (places < box[i + 2] / cell + 1) for i in (0, 1))
+                values = np.where(down[:, None] & across, np.tanh(values / 2), np.float32(-1))
+                box = box + np.array([-3, -3, 3, 3]) * cell
         else:
             values, extent = np.pad(parts[0][row], 1) - 0.5, frame.to_photo(box)
             extent = extent + np.array([-1, -1, 1, 1]) * np.tile(extent[2:] - extent[:2], 2) / (len(values) - 2)

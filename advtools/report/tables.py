@@ -182,7 +182,7 @@ def markdown(results: dict[str, Any]) -> str:
 
 
 def _flat(row: Row, prefix: str = "") -> dict[str, Any]:
-    cells = {}
+    cells: dict[str, Any] = {}
     for key, value in row.items():
         if isinstance(value, dict):
             cells |= _flat(value, f"{prefix}{key}.")

@@ -215,13 +215,25 @@ def test_other_hugging_face_detectors(tmp_path, bus, kind):
 def test_yolact_equals_the_upstream_network(tmp_path, bus):
     """The expected values are dbolya/yolact's own, for these weights and this photo."""
     state = seeded.by_name(yolact.Yolact((3, 4, 6, 3)).state_dict())
-    state["prediction_layers.0.conf_layer.weight"] *= 4
+    state["prediction_layers.0.conf_layer.weight"] *= 1.5
+    state["prediction_layers.0.mask_layer.weight"] *= -1
     leftovers = {"semantic_seg_conv.bias": torch.zeros(80), "backbone.layer1.0.conv1.weight": torch.zeros(1)}
     torch.save(state | leftovers, tmp_path / "yolact_resnet50.pth")
     model = assert_sound(tmp_path / "yolact_resnet50.pth", bus, 0.05)
     found = model.predictor().detect(bus, 0.05, COCO[UPSTREAM["classes"][0]])
     assert_same(found, UPSTREAM["boxes"], UPSTREAM["scores"], [COCO[number] for number in UPSTREAM["classes"]])
-    assert decode_mask(found.masks[0]).sum() == pytest.approx(UPSTREAM["mask"], rel=0.05)
+    assert decode_mask(found.masks[0]).sum() == pytest.approx(UPSTREAM["mask"], rel=0.02)
 
 
-UPSTREAM = {}
+UPSTREAM = {
+    "classes": [12, 12, 12, 12, 8],
+    "scores": [0.8026, 0.7593, 0.7484, 0.7386, 0.7334],
+    "boxes": [
+        [738.6, 647.6, 757.0, 686.1],
+        [664.9, 664.1, 685.8, 702.7],
+        [665.5, 649.2, 685.4, 689.4],
+        [712.3, 664.1, 732.9, 701.0],
+        [104.3, 769.5, 137.3, 849.2],
+    ],
+    "mask": 1489,
+}
