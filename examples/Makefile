@@ -23,6 +23,8 @@ BDD_LABELS ?=
 BDD_CONTEXT ?= $(BDD_LABELS)
 BDD_MODEL ?= $(MODEL)
 BDD_CLASSES ?= bike bus motor person rider truck
+BDD_VICTIMS ?= $(VICTIMS)
+BDD_UNSEEN ?= $(UNSEEN)
 
 SEGMENTER ?= $(error set SEGMENTER to a YOLACT checkpoint or another person segmenter)
 PEOPLE ?= 1000
@@ -120,7 +122,7 @@ table2 table4 table6: bdd
 .PHONY: bdd
 bdd:
 	$(MAKE) -f $(SELF) $(foreach goal,$(BDD_GOALS),$(call on_bdd,$(goal)).md) OUT=$(OUT)/bdd GUIDES=1 \
-	  $(foreach name,MODEL LABELS CONTEXT CLASSES,$(name)=$(call quote,$(BDD_$(name)))) DATA=$(call quote,$(BDD))
+	  $(foreach name,MODEL LABELS CONTEXT CLASSES VICTIMS UNSEEN,$(name)=$(call quote,$(BDD_$(name)))) DATA=$(call quote,$(BDD))
 
 # ---- FashionAdv ----
 

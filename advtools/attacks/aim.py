@@ -60,9 +60,11 @@ class Aim:
         number = view.model.spec.names.index(self.targets[which])
         return Goal(number, view.boxes(self.box(view.frame.photo)), min(self.settings.conf + MARGIN, 0.999))
 
-    def term(self, which: int, view: View, fast: bool, clean: Sequence[Detections] = ()) -> Term:
+    def term(
+        self, which: int, view: View, fast: bool, clean: Sequence[Detections] = (), focus: float = Goal.focus
+    ) -> Term:
         """The method's loss for one model. `clean` is what `direct` must hold, or the plans that CAA must make true."""
-        model, goal, method = view.model, self.goal(which, view), self.settings.method
+        model, goal, method = view.model, replace(self.goal(which, view), focus=focus), self.settings.method
         if method == "tfa":
             distance, watch = FeatureLoss(self.guides[which], view), self.settings.preset != "paper"
 

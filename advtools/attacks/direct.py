@@ -39,6 +39,7 @@ class Goal:
     number: int
     box: Tensor
     conf: float
+    focus: float = 0.5  # low: many candidates rise together, which is quick; high: all goes to the best one
 
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
         """The loss, and whether the real prediction path is likely to report the object."""
@@ -57,7 +58,9 @@ class Goal:
         rival_fit = box_iou(boxes, self.box)
         rivals = (rival_fit <= MATCH) & (box_iou(boxes, pick(near.boxes, place)) > 0.45) & (top > best) & (best > -2)
         eclipse = ((top - 3 * (rival_fit + 1e-3).log()) * rivals).sum(1) / rivals.sum(1).clamp(min=1)
-        return eclipse - 2 * (merit / 2).logsumexp(1), (best[:, 0] > math.log(self.conf)) & ~rivals.any(1)
+        return eclipse - (merit * self.focus).logsumexp(1) / self.focus, (
+            best[:, 0] > math.log(self.conf)
+        ) & ~rivals.any(1)
 
     @torch.no_grad()
     def reached(self, found: Candidates) -> Tensor:

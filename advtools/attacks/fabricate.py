@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advtools.attacks import context
 from advtools.attacks.aim import MARGIN, Aim
+from advtools.attacks.direct import Goal
 from advtools.attacks.loop import State, optimise
 from advtools.attacks.rules import Momentum, Rule, Sign
 from advtools.attacks.spaces import Ball
@@ -28,6 +29,7 @@ class Phase:
     stops_early: bool = True
     holds: bool = False  # go on until the clean detections hold too
     tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
+    focus: float = Goal.focus
     plan: int | None = None  # CAA's; each plan starts from the clean photo
 
 
@@ -47,8 +49,8 @@ def phases(aim: Aim) -> list[Phase]:
         Phase(cropped, Momentum(size, 4), 48, fast),
         Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
         Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
-        Phase(60, Momentum(size, 10, 0.8)),
-        Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9)),
+        Phase(60, Momentum(size, 10, 0.8), focus=2),
+        Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9), focus=6),
     ]
     left, fitted = settings.steps or 10**6, []
     for phase in wanted:
@@ -130,7 +132,10 @@ class Fabricator:
     def _run(self, phase: Phase, attempts: Sequence[Attempt]) -> None:
         aim, shape, cropped = self.aim, attempts[0].victim.work.shape[:2], phase.margin is not None
         scene = Scene(aim.models, shape, aim.box(shape) if cropped else None, phase.margin or 0)
-        terms = [aim.term(i, view, phase.fast, self._wanted(i, phase, attempts)) for i, view in enumerate(scene.views)]
+        terms = [
+            aim.term(i, view, phase.fast, self._wanted(i, phase, attempts), phase.focus)
+            for i, view in enumerate(scene.views)
+        ]
         clean = scene.crop([attempt.victim.work for attempt in attempts])
         fresh = phase.plan is not None or not any(attempt.steps for attempt in attempts)
         start = clean if fresh else scene.crop([attempt.work for attempt in attempts])

@@ -86,10 +86,9 @@ def speed(out: Path) -> Iterator[Row]:
 
 
 def art_tuning(out: Path) -> Iterator[Row]:
-    for eps, sizes, marks in ((4, (0.5, 1.0, 2.0), (5, 10, 15, 20)), (1, (0.125, 0.25, 0.5), (20, 40))):
-        for size in sizes:
-            for decay in (None, 0.5, 0.8):
-                yield from art(FIT[:16], eps, size, decay, marks)
+    for size in (0.5, 1.0, 2.0):
+        for decay in (None, 0.5, 0.8):
+            yield from art(FIT[:16], 4, size, decay, (5, 10, 15, 20))
 
 
 def eot(out: Path) -> Iterator[Row]:

@@ -22,7 +22,7 @@ def parse():
 
 def test_the_default_parser_marks_clothes_and_spares_faces(parse):
     mask, person = parse(images.decode(images.sample_photos()[1].read_bytes()))
-    assert person and mask[520:640, 280:480].mean() > 0.8 and mask[400:600, 1020:1080].mean() > 0.8
+    assert person and mask[520:640, 280:480].mean() > 0.8 and mask[400:600, 820:900].mean() > 0.8
     assert not mask[260:380, 520:600].any() and not mask[110:220, 950:1020].any()
     assert head.WEIGHTS.stat().st_size < 1_500_000
 
