@@ -21,5 +21,7 @@ class GateError(AdvtoolsError):
 
 def reason(error: BaseException) -> str:
     """The first line of a library's error, to quote in one of ours."""
+    if isinstance(error, KeyError):
+        return f"{error} is missing"
     lines = str(getattr(error, "strerror", None) or error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__

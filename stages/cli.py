@@ -73,6 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     progress.log.addHandler(notes)
     progress.log.setLevel(logging.INFO)
     progress.log.propagate = False
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(arguments, prog_name="advtools")
     except Exception as error:

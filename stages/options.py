@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from advtools import settings
+from advtools import provenance, settings
+from advtools.errors import InputError
 
 Images = Annotated[list[Path], Argument(help="Photos: files, folders, or text lists of them.", show_default=False)]
 Source = Annotated[Path, Argument(metavar="FILE", help="A stage file, or - for standard input.")]
@@ -74,7 +75,9 @@ def texts(values: Sequence[Path | str] | Path | str | None) -> list[str]:
 
 
 def destination(output: Path | str | None) -> Path | None:
-    """The output, refused at once if it would be binary data on a terminal."""
+    """The output, refused at once if it would be binary data on a terminal, or in a Python caller's own output."""
     from advtools.files.output import is_stream
 
+    if output is None and not provenance.command.get():
+        raise InputError("give output=, the file to write")
     return None if is_stream(output) else optional(output)

@@ -29,6 +29,10 @@ class _Object:
     outline: Any = None  # COCO polygons or run-length code
     crowd: bool = False
 
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.box).all():
+            raise ValueError(f"the box of a {self.label} is {self.box.tolist()}")
+
 
 @dataclass(frozen=True)
 class _Photo:

@@ -54,16 +54,18 @@ class _OwnMasks:
                 raise InputError(
                     f"{folder} has no mask for {entry.info['name']}: expected {stem}.png, black if it shows no clothes"
                 )
-            if path and entry.shape and (shape := images.shape_of(path.read_bytes())) != entry.shape:
-                raise InputError(
-                    f"{path} is {shape[1]}x{shape[0]}, but its photo, upright, is {entry.shape[1]}x{entry.shape[0]}"
-                )
-            if path:
+            if path and entry.shape:
                 self.paths[entry.index] = path
+                if (shape := self.read(entry.index).shape) != entry.shape:
+                    sizes = f"{shape[1]}x{shape[0]}, but its photo, upright, is {entry.shape[1]}x{entry.shape[0]}"
+                    raise InputError(f"{path} is {sizes}")
         self.sha256 = disk.digest([disk.file_digest(path) for path in self.paths.values()])
 
-    def __call__(self, item: Item) -> np.ndarray:
-        return images.decode_mask(self.paths[item.index].read_bytes())
+    def read(self, index: int) -> np.ndarray:
+        try:
+            return images.decode_mask(self.paths[index].read_bytes())
+        except images.UnreadableImage as error:
+            raise InputError(f"cannot read {self.paths[index]}: {error}") from error
 
 
 def parse_clothes(sources: Sequence[Path], parser: str | None, runtime: Runtime, output: Path | None) -> None:
@@ -76,7 +78,7 @@ def parse_clothes(sources: Sequence[Path], parser: str | None, runtime: Runtime,
     header = Header("clothes", settings, [], inputs, len(entries), list(shard), history(), str(device))
 
     def work(items: list[Item], pixels: list[np.ndarray]) -> list[Item]:
-        mask, person = (parse(items[0]), True) if isinstance(parse, _OwnMasks) else parse(pixels[0])
+        mask, person = (parse.read(items[0].index), True) if isinstance(parse, _OwnMasks) else parse(pixels[0])
         status = "clothes" if mask.any() else "no visible clothes" if person else "no person"
         return [items[0].plus({"status": status, "area": float(mask.mean())}, mask=mask.astype(np.uint8))]
 

@@ -75,6 +75,12 @@ def test_labels_in_another_frame_or_for_other_photos_are_refused(tmp_path):
         Labels(tmp_path / "coco.json").require_any(["b.jpg"])
 
 
+def test_a_box_that_is_no_number_is_refused(tmp_path):
+    (tmp_path / "coco.json").write_text(json.dumps(COCO).replace("[320, 180, 320", "[NaN, 180, 320"))
+    with pytest.raises(InputError, match="box of a Motorbike"):
+        Labels(tmp_path / "coco.json")
+
+
 def test_classes_go_by_name():
     from advtools.models.vision import COCO_91
 

@@ -97,6 +97,16 @@ def test_a_result_does_not_depend_on_order_batch_or_shard(made, tmp_path):
     assert not list(tmp_path.glob("bad*"))
 
 
+@pytest.mark.slow
+def test_a_compiled_model_is_fooled_too(made, tmp_path):
+    assert (
+        scored(stages.attack(made.photos / "1.png", **TOY, compile=True, output=tmp_path / "a.h5"))[0]["success"][
+            "count"
+        ]
+        == 1
+    )
+
+
 def test_running_out_of_memory_halves_the_batch(made, tmp_path, monkeypatch):
     real = Fabricator.__call__
 
