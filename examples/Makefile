@@ -135,24 +135,27 @@ styling = --preset $(FASHION_PRESET) --seed $(SEED) $(call option,--style-net,$(
 $(OUT)/people/styled-%.h5: $(OUT)/people/clothes.h5 $(OUT)/hide.settings
 	advtools select-style $< --strategy $* $(call option,--styles,$(STYLES)) $(styling) -o $@
 
-# Each ablation takes one part away from the preset.
-fashion-no-mask := --mask-weight 0
-fashion-no-texture := --style-weight 0 --content-weight 0
-fashion-no-ssim := --ssim-weight 0
-fashion-no-tv := --tv-weight 0
-fashion-no-jpeg := --without jpeg
-fashion-no-eot := --transforms none
+# Each ablation takes one part away from the preset, or adds one that the tuned preset leaves off.
+ABLATIONS := no-texture no-ssim $(if $(filter paper,$(FASHION_PRESET)),no-mask no-tv,with-mask with-tv)
+options.fashion-with-mask := --mask-weight 3
+options.fashion-with-tv := --tv-weight 1
+options.fashion-no-mask := --mask-weight 0
+options.fashion-no-texture := --style-weight 0 --content-weight 0
+options.fashion-no-ssim := --ssim-weight 0
+options.fashion-no-tv := --tv-weight 0
+options.fashion-no-jpeg := --without jpeg
+options.fashion-no-eot := --transforms none
 baseline = --method $* $(if $(filter-out fgsm,$*),$(call option,--steps,$(BASELINE_STEPS))) \
   $(call option,--regions,$(REGIONS)) $(call option,--coloriser,$(COLORISER))
 $(OUT)/hide/%.h5: $(OUT)/people/styled-$$(if $$(findstring random,$$*),random,nearest).h5 $$(wildcard $$(SEGMENTER))
 	advtools eot-attack $< $(call option,--model,$(SEGMENTER)) $(styling) -o $@ \
-	  $(if $(filter fashion%,$*),$(if $(findstring -no-,$*),$($*)) $(call option,--steps,$(FASHION_STEPS)),$(baseline))
+	  $(if $(filter fashion%,$*),$(options.$*) $(call option,--steps,$(FASHION_STEPS)),$(baseline))
 
 hidden = $(patsubst %,$(OUT)/hide/%.h5,$1)
 scored = $(table) $(call option,--model,$(SEGMENTER)) $(call option,--labels,$(LABELS))
 $(OUT)/methods.md: $(call hidden,$(HIDERS) fashion-random fashion)
 	$(scored) $(patsubst %,--corrupt jpeg:%,80 40 10)
-$(OUT)/losses.md: $(call hidden,fashion $(patsubst %,fashion-no-%,mask texture ssim tv))
+$(OUT)/losses.md: $(call hidden,fashion $(ABLATIONS:%=fashion-%))
 	$(scored)
 $(OUT)/styles.md: $(call hidden,fashion fashion-random)
 	$(scored)

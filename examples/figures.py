@@ -86,7 +86,9 @@ def inversion(
 
     for name in layer:
         for row, image in zip(rows, inverted(name)):
-            row[f"layer {name}"] = as_bytes(image)
+            row[f"layer {name}"] = as_bytes(
+                (image - image.mean()) / (5 * image.std() + 1e-6) + 0.5
+            )  # stretched, to be seen
     _grid(rows, output)
 
 

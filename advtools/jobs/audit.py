@@ -67,7 +67,8 @@ def plan(
 ) -> Plan:
     """Share out the time. A slow model loses classes and budgets, unless they are `fixed`, before photos."""
     fabrication, universal, clothing = (seconds * share for share in ((0.33, 0.2, 0.27) if people else (0.52, 0.28, 0)))
-    each = step * (14 if local else 22) + 0.03  # one photo's usual steps, checks and scoring
+    usual = 10 if local else 14
+    each = step * usual + 0.03  # one photo's usual steps, checks and scoring
 
     def room() -> float:
         return fabrication / (each * len(targets) * len(budgets))
@@ -75,15 +76,15 @@ def plan(
     while room() < 12 and len(targets) > 1 and not fixed[0]:
         targets = targets[:-1]
     if room() < 6 and not fixed[1]:
-        budgets = budgets[1::2]
+        budgets = budgets[::2]
     dressing = step * 1.3 + 0.03
     clothes_steps = int(min(60, max(20, clothing / 4 / dressing)))
     return Plan(
         targets,
         budgets,
         photos=max(1, int(room())),
-        steps=int(min(150, max(10, 3 * (14 if local else 22) * min(1, room())))),
-        universal_steps=int(min(600, max(4, 0.8 * universal / (step * (1.5 if local else 4))))),
+        steps=int(min(150, max(10, 5 * usual * min(1, room())))),
+        universal_steps=int(min(600, max(4, 0.8 * universal / (step * (1.1 if local else 4))))),
         unseen=int(max(4, 0.2 * universal / step)),
         people=max(1, int(clothing / (dressing * clothes_steps + 1.5))) * people,
         clothes_steps=clothes_steps,
@@ -146,7 +147,7 @@ def audit(
         for target in size.targets:
             for eps in reversed(size.budgets):
                 settings = Fabrication(target=target, eps=eps, steps=size.steps, **common)
-                stages[f"{slug(target)}-{classes.index(target)}-eps{eps}"] = partial(
+                stages[f"{size.targets.index(target) + 1}-{slug(target)}-eps{eps}"] = partial(
                     fabricate.attack, victims, settings, runtime
                 )
         later, stages = dict(list(stages.items())[len(size.budgets) :]), dict(list(stages.items())[: len(size.budgets)])

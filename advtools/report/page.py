@@ -100,7 +100,7 @@ def page(results: dict[str, Any], trials: Sequence[tuple[Attacked, dict[str, Any
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("advtools.report", ""), autoescape=True, trim_blocks=True
     )
-    chart, most = charts.success_by_eps(rows), min(8, max(2, EXAMPLES // len(trials)))
+    chart, most = charts.success_by_eps(rows), min(6, max(2, EXAMPLES // len(trials)))
     return environment.get_template("page.html").render(
         title=f"How easily is {' and '.join(dict.fromkeys(row['model'] for row in rows))} fooled?",
         results=results,

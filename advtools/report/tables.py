@@ -149,6 +149,7 @@ def worst_cases(rows: Sequence[Row]) -> list[dict[str, Any]]:
         for photo in row["images"] if row["corruption"] == "none" else ():
             blank: dict[str, Any] = {
                 "smallest_eps": None,
+                "tried_eps": [],
                 "fabricated": {},
                 "universal_eps": None,
                 "people": None,
@@ -159,7 +160,9 @@ def worst_cases(rows: Sequence[Row]) -> list[dict[str, Any]]:
             )
             if row["goal"] == "hide":
                 case["people"], case["hidden"] = photo["people"], max(case["hidden"] or 0, photo["hidden"])
-            elif photo["success"] and not photo["already"]:
+            elif not photo["already"]:
+                case["tried_eps"] = sorted({*case["tried_eps"], row["eps"]})
+            if row["goal"] == "fabricate" and photo["success"] and not photo["already"]:
                 case["fabricated"][row["target"]] = min(case["fabricated"].get(row["target"], 255), row["eps"])
                 case["smallest_eps"] = min(case["fabricated"].values())
                 if row["kind"] == "universal":

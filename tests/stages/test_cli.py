@@ -154,5 +154,6 @@ def test_an_audit(made, cli, tmp_path):
     assert first.code == 3 and "Easily fooled" in first.out and (tmp_path / "report.html").exists()
     results = json.loads((tmp_path / "results.json").read_text())
     assert {case["smallest_eps"] for case in results["worst_case"]} == {16}
+    assert {tuple(case["tried_eps"]) for case in results["worst_case"]} == {(2, 16)}
     assert [row["scored_on"] for row in results["results"]] == ["attacked", "attacked", "unseen", "attacked"]
     assert cli(*command).err.count("is up to date") == 6
