@@ -44,11 +44,19 @@ def phases(aim: Aim) -> list[Phase]:
         ]
     # Longer steps than these overshoot, whatever the budget; and bfloat16 cannot tell a change of one level.
     size, fast, tidy = settings.step_size or min(0.8 * eps + 0.2, 4), eps > 1, settings.method == "direct"
-    cropped = (4 if tidy else 5) + 3 * (eps < 3) if all(model.local for model in aim.models) else 0
+    if all(model.local for model in aim.models):
+        opening = [
+            Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast),
+            Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
+            Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
+        ]
+    else:  # a transformer's detections all move together: holding them from the start keeps the object from forming
+        opening = [
+            Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, focus=1),
+            Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, focus=1),
+        ]
     wanted = [
-        Phase(cropped, Momentum(size, 4), 48, fast),
-        Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
-        Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
+        *opening,
         Phase(60, Momentum(size, 10, 0.8), focus=2),
         Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9), focus=6),
     ]

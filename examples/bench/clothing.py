@@ -67,20 +67,11 @@ def fashion(out: Path) -> Iterator[Row]:
 
 def fashion_time(out: Path) -> Iterator[Row]:
     count, _ = _styled(out, 2)
-    for preset in ("tuned", "paper"):
-        seconds = timed(
-            stages.eot_attack,
-            out / "styled.h5",
-            SEGMENTER,
-            out / f"{preset}.h5",
-            preset=preset,
-            style_net="timm/resnet18.a1_in1k",
-        )
-        yield (
-            f"fashion, {preset}, ResNet-18, {count} photos",
-            _result(stages.evaluate(out / f"{preset}.h5", labels=LABELS)["results"][0]),
-            f"{seconds / count:.1f}",
-        )
+    for preset, net in (("tuned", "resnet18"), ("tuned", "resnet50"), ("paper", "resnet18")):
+        file, options = out / f"{preset}-{net}.h5", {"preset": preset, "style_net": f"timm/{net}.a1_in1k"}
+        seconds = timed(stages.eot_attack, out / "styled.h5", SEGMENTER, file, **options)
+        row = stages.evaluate(file, labels=LABELS)["results"][0]
+        yield f"fashion, {preset}, {net}, {count} photos", _result(row), f"{seconds / count:.1f}"
 
 
 JOBS = {"parser": parser, "fashion": fashion, "fashion-time": fashion_time}

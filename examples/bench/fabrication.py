@@ -97,7 +97,7 @@ def eot(out: Path) -> Iterator[Row]:
 
 
 def detr(out: Path) -> Iterator[Row]:
-    rows, seconds = _direct(out, DETR, VAL[:24], eps=4)
+    rows, seconds = _direct(out, DETR, VAL[:16], eps=4)
     yield "direct on DETR-R50, eps 4", f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", seconds
 
 
@@ -148,7 +148,7 @@ def universal(out: Path, method: str, eps: int) -> Iterator[Row]:
 JOBS = {
     "speed": speed,
     "eps1": partial(direct, eps=1),
-    "art-eps1": lambda out: art(VAL[:32], 1, 0.25, 0.8, (20, 40, 60)),
+    "art-eps1": lambda out: art(VAL[:32], 1, 0.25, 0.8, (20, 40)),
     "tfa": tfa,
     "eot": eot,
     "detr": detr,
