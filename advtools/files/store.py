@@ -149,6 +149,11 @@ def read(source: Path | str, *kinds: str) -> Iterator[Reader]:
             file = stack.enter_context(h5py.File(path, "r", locking=False))
         except OSError as error:
             raise InputError(f"{label} is not a whole HDF5 file: {reason(error)}") from error
+        # Each photo is read once, so HDF5's growing cache of their headers would only cost memory.
+        cache = file.id.get_mdc_config()
+        cache.set_initial_size = True
+        cache.min_size = cache.initial_size = cache.max_size = 1 << 18
+        file.id.set_mdc_config(cache)
         reader = Reader(file, path, label)
         if kinds and reader.header.kind not in kinds:
             raise InputError(f"{label} is a file of kind '{reader.header.kind}'; this needs {' or '.join(kinds)}")
