@@ -80,8 +80,10 @@ class Reader:
 
     def _arrays(self, group: h5py.Group) -> dict[str, np.ndarray]:
         with self.guarded():
-            guard.check_together(group.values())
-            return _Fields({name: node[()] for name, node in group.items() if name != "info"}, self.label)
+            # Listed first: h5py's iterators hold its global lock, for good if an error leaves one unfinished.
+            nodes = dict(list(group.items()))
+            guard.check_together(nodes.values())
+            return _Fields({name: node[()] for name, node in nodes.items() if name != "info"}, self.label)
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -92,7 +94,9 @@ class Reader:
     @cached_property
     def entries(self) -> list[Entry]:
         with self.guarded():
-            infos = sorted((int(key), key, self._json(group["info"])) for key, group in self.file["items"].items())
+            infos = sorted(
+                (int(key), key, self._json(group["info"])) for key, group in list(self.file["items"].items())
+            )
             if not all(isinstance(info["name"], str) and int(info["sha256"], 16) >= 0 for *_, info in infos):
                 raise ValueError("a photo's name or hash is no text")
             if not all("error" in info or (len(info["shape"]) == 2 and min(info["shape"]) > 0) for *_, info in infos):
@@ -192,7 +196,7 @@ def write(
             raw.check()
         for part in parts:
             with h5py.File(part, "r", locking=False) as source:
-                for key in source["items"]:
+                for key in list(source["items"]):
                     if key not in stored:
                         source.copy(source["items"][key], stored, key)
                         raw.check()

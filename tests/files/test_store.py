@@ -26,7 +26,10 @@ FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
 )
 def test_round_trip(tmp_path_factory, rows):
     path = tmp_path_factory.mktemp("trip") / "file.h5"
-    items = [Item(i, {"name": name, "sha256": "0"}, {"delta": array}) for i, (name, array) in enumerate(rows)]
+    items = [
+        Item(i, {"name": name, "sha256": "0", "shape": [1, 1]}, {"delta": array})
+        for i, (name, array) in enumerate(rows)
+    ]
     header = Header("adversarial", {"note": "é" * 70_000}, total=len(items))
     store.write(path, header, items=items)
     with store.read(path) as reader:
