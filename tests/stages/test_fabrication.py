@@ -52,7 +52,7 @@ def test_every_method_works_and_noise_does_not(made, tmp_path, stage, method, pr
         preset=preset,
         labels=tmp_path,
         eps=40,
-        steps=40,
+        steps=80 if stage is stages.attack else 40,
         output=tmp_path / "a.h5",
     )
     (row,) = scored(tmp_path / "a.h5")
