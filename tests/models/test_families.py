@@ -140,7 +140,8 @@ def test_torchvision(tmp_path, bus, name, monkeypatch):
         )
     torch.manual_seed(0)
     net = torchvision.models.get_model(name, weights=None, weights_backbone=None, num_classes=3)
-    seeded.calibrated(net, net.backbone)
+    if "vgg" not in name:  # which has no batch norms
+        seeded.calibrated(net, net.backbone)
     for key, value in net.named_parameters():
         if key.endswith("cls_logits.bias") and "head.class" in key:
             value.data[:] = torch.tensor([-9.0, 0, 0]).repeat(len(value) // 3)
