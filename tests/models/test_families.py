@@ -139,7 +139,7 @@ def test_torchvision(tmp_path, bus, name, monkeypatch):
             torchvision.models, "get_model", lambda *given, **options: build(*given, **options, **small)
         )
     torch.manual_seed(0)
-    net = torchvision.models.get_model(name, weights=None, weights_backbone=None, num_classes=3)
+    net = torchvision.models.get_model(name, weights=None, weights_backbone=None, num_classes=3).eval()
     if "vgg" not in name:  # which has no batch norms
         seeded.calibrated(net, net.backbone)
     for key, value in net.named_parameters():
