@@ -16,6 +16,7 @@ Fabricator = Literal["tfa", "direct", "tog", "caa", "noise"]
 Hider = Literal["fashion", "noise", "fgsm", "bim", "pgd", "deepfool", "tadv", "colorfool", "cadv"]
 TRANSFORMS = ("perspective", "blur", "colour", "noise", "jpeg")
 LOSSES = ("class", "mask", "ssim", "tv", "content", "style")
+EOT = "jpeg:75"  # what `--eot` makes a fabrication survive
 DEFAULT_BOX = (0.3, 0.3, 0.7, 0.7)
 TILE_BOX = (0.37, 0.37, 0.63, 0.63)  # the middle one of a tiled universal perturbation's objects
 

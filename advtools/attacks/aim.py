@@ -17,7 +17,7 @@ from advtools.files.images import Shape
 from advtools.files.pattern import Placement
 from advtools.models.contract import Detector
 from advtools.models.detections import Detections, in_fractions
-from advtools.settings import DEFAULT_BOX, Fabrication
+from advtools.settings import DEFAULT_BOX, EOT, Fabrication
 from advtools.transforms import corruptions
 from advtools.transforms.adaptive import through
 from advtools.transforms.corruptions import Corruption
@@ -53,7 +53,7 @@ class Aim:
     @property
     def conditions(self) -> list[Corruption]:
         """The states in which the photo has to fool the models."""
-        names = [*self.settings.defences, *["jpeg:75"] * self.settings.eot]
+        names = [*self.settings.defences, *[EOT] * self.settings.eot]
         return [corruptions.parse(name) for name in names] or [Corruption()]
 
     def goal(self, which: int, view: View) -> Goal:

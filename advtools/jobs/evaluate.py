@@ -23,7 +23,7 @@ from advtools.progress import track
 from advtools.provenance import history
 from advtools.report import tables
 from advtools.report.outputs import Outputs
-from advtools.settings import Backend, check_conf
+from advtools.settings import EOT, Backend, check_conf
 from advtools.threads import ahead, cores
 from advtools.transforms import corruptions
 from advtools.transforms.corruptions import Corruption
@@ -125,7 +125,7 @@ class Trial:
         row |= {"transfer": ref.sha256 not in [model["sha256"] for model in file.header.models]}
         row |= {"scored_on": file.photos, "also_fitted": file.also_fitted, "statuses": photos.census(file.entries)}
         row |= {"corruption": condition.name, "defence": condition in map(corruptions.parse, self.options.defences)}
-        row |= {"adapted": condition.name in [*file.settings["defences"], *["jpeg:75"] * file.settings.get("eot", 0)]}
+        row |= {"adapted": condition.name in [*file.settings["defences"], *[EOT] * file.settings.get("eot", 0)]}
         row["no_gradient"] = sum(not info.get("gradient", file.header.results.get("gradient", True)) for info in infos)
         if self.masks:
             row |= score.hiding(seen, self.target, conf, predictor.spec.masks is not None)
