@@ -90,7 +90,7 @@ class Runtime:
     """How work is done. None of this changes a result by more than rounding does."""
 
     device: str = "auto"
-    backend: Backend = "onnx"
+    backend: Backend | None = None
     batch_size: int | None = None
     shard: str | None = None
     compile: bool = False

@@ -23,7 +23,7 @@ def attack(
     labels: o.Labels = None,
     seed: o.Seed = 0,
     device: o.Device = "auto",
-    backend: o.Backend = "onnx",
+    backend: o.Checker = None,
     batch_size: o.BatchSize = None,
     shard: o.Shard = None,
     compile: o.Compile = False,

@@ -45,6 +45,9 @@ FailAbove = Annotated[float | None, Option(min=0, max=1, help="Exit 3 if more th
 Seed = Annotated[int, Option(min=0, help="Seeds every random choice.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Backend = Annotated[settings.Backend, Option(help="What runs the model when it is scored.")]
+Checker = Annotated[
+    settings.Backend | None, Option(help="What confirms a success. Default: onnx on a CPU, torch on a GPU.")
+]
 BatchSize = Annotated[int | None, Option(min=1, help="Photos in one step. Default: chosen for the model and device.")]
 Shard = Annotated[str | None, Option(metavar="I/N", help="Do every N-th photo, from the I-th; then `merge` the files.")]
 Compile = Annotated[

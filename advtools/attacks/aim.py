@@ -1,6 +1,7 @@
 """What a fabrication is after, and each method's loss for it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from advtools.attacks import context
 from advtools.attacks.direct import Goal, Hold
+from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import Objective
 from advtools.attacks.tfa import FeatureLoss, Guide
-from advtools.attacks.view import Scene, View
+from advtools.attacks.view import View
 from advtools.files.images import Shape
 from advtools.files.pattern import Placement
-from advtools.models.contract import Detector
+from advtools.models.contract import Detector, filled
 from advtools.models.detections import Detections, in_fractions
+from advtools.models.quick import Surroundings
 from advtools.settings import DEFAULT_BOX, EOT, Fabrication
 from advtools.transforms import corruptions
 from advtools.transforms.adaptive import through
@@ -25,6 +28,7 @@ from advtools.transforms.corruptions import Corruption
 # From one model's canvases and their rows to each one's loss, and whether the goal seems reached.
 Term = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 MARGIN = 0.02  # confidence above the threshold, so that other runtimes and other hardware agree
+EASE = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
 
 
 @dataclass(frozen=True)
@@ -56,54 +60,75 @@ class Aim:
         names = [*self.settings.defences, *[EOT] * self.settings.eot]
         return [corruptions.parse(name) for name in names] or [Corruption()]
 
-    def goal(self, which: int, view: View) -> Goal:
-        number = view.model.spec.names.index(self.targets[which])
-        return Goal(number, view.boxes(self.box(view.frame.photo)), min(self.settings.conf + MARGIN, 0.999))
+    @cached_property
+    def quick(self) -> bool:
+        """Whether windows can be attacked in their true surroundings, and photos of any shape share a batch."""
+        return all(model.quick is not None for model in self.models)
 
     def term(
-        self, which: int, view: View, fast: bool, clean: Sequence[Detections] = (), focus: float = Goal.focus
+        self,
+        which: int,
+        views: Sequence[View],
+        fast: bool,
+        clean: Sequence[Detections] = (),
+        focus: float = Goal.focus,
+        surroundings: Surroundings | None = None,
     ) -> Term:
-        """The method's loss for one model. `clean` is what `direct` must hold, or the plans that CAA must make true."""
-        model, goal, method = view.model, replace(self.goal(which, view), focus=focus), self.settings.method
-        if method == "tfa":
-            distance, watch = FeatureLoss(self.guides[which], view), self.settings.preset != "paper"
+        """The method's loss for one model, given its view of each row.
 
-            def features(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-                # The candidates only say when to stop: no gradient comes from them.
-                maps, found = model.run(canvas, distance.layers, candidates=watch, fast=fast)
-                return distance(maps), goal.reached(found) if found else torch.zeros_like(rows, dtype=torch.bool)
+        `clean` is what `direct` must hold, or the plans that CAA must make true.
+        """
+        model, method, conf = self.models[which], self.settings.method, self.settings.conf
+        by_view = {view: self.box(view.frame.photo) for view in set(views)}
+        wanted = [by_view[view] for view in views]
+        boxes = np.array([view.moved(box) for view, box in zip(views, wanted)], np.float32)
+        number = model.spec.names.index(self.targets[which])
+        goals = Goal(number, torch.from_numpy(boxes[:, None]).to(model.device), min(conf + MARGIN, 0.999), focus)
+        distance = FeatureLoss(self.guides[which], views) if method == "tfa" else None
+        hold = Hold(views, clean, wanted, conf) if clean and method == "direct" else None
 
-            return features
-        hold = (
-            Hold(view, clean, self.box(view.frame.photo), goal, self.settings.conf)
-            if clean and method == "direct"
-            else None
-        )
-
-        def outputs(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            found = model.candidates(canvas, goal.box, fast)
+        def losses(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            goal = replace(goals, box=goals.box[rows])
+            if distance:  # the candidates only say when to stop: no gradient comes from them
+                maps, seen = model.run(canvas, distance.layers, candidates=self.settings.preset != "paper", fast=fast)
+                return distance(maps, rows), goal.reached(seen) if seen else torch.zeros_like(rows, dtype=torch.bool)
+            found = model.candidates(canvas, goal.box[0, 0], fast)  # a model that needs the box gets one shape a batch
             if method == "tog":
                 return context.tog_loss(found, goal), goal.reached(found)
             if method == "caa":
-                return context.plan_loss(found, view, [clean[row] for row in rows.tolist()]), goal.reached(found)
-            loss, ready = goal.loss(found)
+                own = rows.tolist()
+                return context.plan_loss(found, [views[i] for i in own], [clean[i] for i in own]), goal.reached(found)
+            loss, ready = goal.loss(found := goal.shortlist(found))
             if hold:
-                damage, intact = hold.loss(found, rows)
-                return loss + damage, ready & intact
+                damage, intact = hold.loss(found, rows, goal)
+                return torch.where(ready, loss * EASE, loss) + damage, ready & intact
             return loss, ready
 
-        return outputs
+        def term(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            more = filled(rows, model)
+            with surroundings.around(more) if surroundings else nullcontext():
+                loss, ready = losses(filled(canvas, model), more)
+            return loss[: len(rows)], ready[: len(rows)]
 
-    def objective(self, scene: Scene, terms: Sequence[Term], rngs: Sequence[np.random.Generator]) -> Objective:
+        return term
+
+    def objective(self, lineup: Lineup, terms: Sequence[Term], rngs: Sequence[np.random.Generator]) -> Objective:
         """The sum of the models' terms, under each of the conditions in turn."""
         conditions = self.conditions
 
         def objective(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
-            if (condition := conditions[step % len(conditions)]).chain:
-                images = through(images, condition, [rngs[row] for row in rows.tolist()])
-            losses, ready = zip(
-                *(term(view.canvas(images, scene.region), rows) for term, view in zip(terms, scene.views))
-            )
+            numbers = range(len(rows)) if len(rows) == len(rngs) else rows.tolist()
+            seen = [
+                (scene, through(part, conditions[step % len(conditions)], [rngs[row] for row in own]))
+                for scene, own, part in lineup.split(images, numbers)
+            ]
+            results = []
+            for which, term in enumerate(terms):
+                canvases = [scene.views[which].canvas(part, scene.region) for scene, part in seen]
+                if len(canvases) > 1:  # a mix of layouts would make the batch channels-first
+                    canvases = [torch.cat([own.permute(0, 2, 3, 1) for own in canvases]).permute(0, 3, 1, 2)]
+                results.append(term(canvases[0], rows))
+            losses, ready = zip(*results)
             return torch.stack(losses).sum(0), torch.stack(ready).all(0)
 
         return objective

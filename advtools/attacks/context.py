@@ -39,10 +39,10 @@ def tog_loss(found: Candidates, goal: Goal) -> Tensor:
     return _presence(near, torch.full(near.boxes.shape[:2], goal.number, device=goal.box.device)).mean(1)
 
 
-def plan_loss(found: Candidates, view: View, plans: Sequence[Detections]) -> Tensor:
+def plan_loss(found: Candidates, views: Sequence[View], plans: Sequence[Detections]) -> Tensor:
     """A detector's training loss, with each image's plan as its ground truth."""
     losses, background = [], found.log_conf()
-    for row, plan in enumerate(plans):
+    for row, (view, plan) in enumerate(zip(views, plans)):
         boxes = view.boxes(plan.boxes)
         fit = box_iou(found.boxes[row].detach(), boxes[:, None])  # [objects, candidates]
         assigned = fit.topk(min(ASSIGNED, fit.shape[1])).indices

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from advtools.attacks.view import View
 from advtools.metrics.success import MATCH, outside
@@ -16,8 +15,10 @@ from advtools.models.contract import Candidates, pick
 from advtools.models.detections import Detections
 
 NEAREST = 24  # candidates that share the work
+SHORTLIST = 256
 GOOD_FIT = 0.75  # IoU beyond which a box need not improve
-SLACK = 0.15  # log-confidence by which held objects stay clear of the threshold
+WEIGHT = 1.0  # of holding, against the goal
+SLACK = 0.3  # log-confidence by which held objects stay clear of the threshold
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
@@ -34,12 +35,19 @@ def nearest(found: Candidates, box: Tensor, count: int) -> Candidates:
 
 @dataclass(frozen=True)
 class Goal:
-    """One model's class number and box, in its view's pixels, and the confidence to reach."""
+    """One model's class number, the box in its view's pixels, and the confidence to reach."""
 
     number: int
-    box: Tensor
+    box: Tensor  # [4], or one for each image: [B, 1, 4]
     conf: float
     focus: float = 0.5  # low: many candidates rise together, which is quick; high: all goes to the best one
+
+    def shortlist(self, found: Candidates) -> Candidates:
+        """The candidates nearest the box and the most confident ones, which are all that a loss here looks at."""
+        with torch.no_grad():
+            near = box_iou(found.boxes, self.box).topk(min(NEAREST, found.boxes.shape[1])).indices
+            rows = found.log_conf().scatter(1, near, 1).topk(min(SHORTLIST, found.boxes.shape[1])).indices
+        return found.take(rows)
 
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
         """The loss, and whether the real prediction path is likely to report the object."""
@@ -64,33 +72,32 @@ class Goal:
 
     @torch.no_grad()
     def reached(self, found: Candidates) -> Tensor:
-        return self.loss(found)[1]
+        return self.loss(self.shortlist(found))[1]
 
 
 class Hold:
     """Keeps the clean detections outside the wanted box above the threshold, and all other objects below it."""
 
-    MOST = 300  # confident candidates looked at
-
-    def __init__(self, view: View, clean: Sequence[Detections], box: np.ndarray, goal: Goal, conf: float) -> None:
-        def padded(rows: list[Tensor]) -> Tensor:  # one row more, so that no dimension is empty
-            return pad_sequence([F.pad(row, [0, 0] * (row.ndim - 1) + [0, 1]) for row in rows], batch_first=True).to(
-                goal.box.device
-            )
-
-        names, self.goal, self.bar = view.model.spec.names, goal, math.log(conf)
-        self.boxes = padded([view.boxes(own.boxes) for own in clean])
-        self.numbers = padded(
-            [torch.tensor([names.index(label) for label in own.labels], dtype=torch.long) for own in clean]
+    def __init__(
+        self, views: Sequence[View], clean: Sequence[Detections], wanted: Sequence[np.ndarray], conf: float
+    ) -> None:
+        """One view, the clean detections and the wanted box for each row."""
+        names, size = views[0].model.spec.names, (len(views), max(map(len, clean)) + 1)  # no dimension may be empty
+        boxes, numbers, needed = np.zeros((*size, 4), np.float32), np.zeros(size, np.int64), np.zeros(size, bool)
+        for row, (view, own, box) in enumerate(zip(views, clean, wanted)):
+            moved = boxes[row, : len(own)] = view.moved(own.boxes)
+            numbers[row, : len(own)] = [names.index(label) for label in own.labels]
+            # An object is reported from its middle, which a window may not hold.
+            middles = (moved[:, :2] + moved[:, 2:]) / 2
+            needed[row, : len(own)] = outside(own, box) & ((middles >= 0) & (middles <= view.size)).all(1)
+        self.boxes, self.numbers, self.needed = (
+            torch.from_numpy(part).to(views[0].model.device) for part in (boxes, numbers, needed)
         )
-        self.needed = padded([torch.tensor(outside(own, box)) for own in clean])
+        self.bar = math.log(conf)
 
-    def loss(self, found: Candidates, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and whether all seems to hold."""
+    def loss(self, found: Candidates, rows: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+        """The loss on a shortlist, and whether all seems to hold."""
         boxes, numbers, bar = self.boxes[rows], self.numbers[rows], self.bar
-        with torch.no_grad():
-            top = found.log_conf().topk(min(self.MOST, found.boxes.shape[1])).indices
-        found = found.take(top)
         fit = box_iou(found.boxes[:, :, None], boxes[:, None])  # [B, candidates, objects]
         log_conf = found.log_conf()
         each = F.logsigmoid(found.logits.gather(2, numbers[:, None].expand_as(fit)))
@@ -100,7 +107,7 @@ class Hold:
 
         best = found.logits.argmax(-1)
         known = ((fit > MATCH) & (best[..., None] == numbers[:, None])).any(2)
-        wanted = (best == self.goal.number) & (box_iou(found.boxes, self.goal.box) > MATCH)
+        wanted = (best == goal.number) & (box_iou(found.boxes, goal.box) > MATCH)
         over = torch.where(known | wanted, -1, log_conf - bar)
         loss = (short + SLACK).relu().sum(1) + (over + SLACK).relu().topk(min(4, over.shape[1])).values.sum(1)
-        return loss / 2, (short.amax(1) < 0) & (over.amax(1) < 0)
+        return loss * WEIGHT, (short.amax(1) < 0) & (over.amax(1) < 0)

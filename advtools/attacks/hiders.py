@@ -63,7 +63,7 @@ class Baseline:
 
         bounded = settings.eps is not None  # these run all their steps, and give the last
         outcome = optimise(
-            space, objective, rule, State(0, start, []), steps, None if bounded else lambda *_: True, not bounded
+            space, objective, rule, State(0, start, []), steps, None if bounded else lambda *_: [True], not bounded
         )
         healthy = vanish.has_gradient(clean / 255) if texture else outcome.gradient[0]
         return scene.paste(victim.work, space.render(outcome.variable, torch.arange(1))[0]), outcome.steps[0], healthy

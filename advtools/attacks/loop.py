@@ -1,7 +1,8 @@
 """The one optimisation loop. An attack is a space to search, an objective and an update rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Protocol
 
 import torch
@@ -20,8 +21,8 @@ class Space(Protocol):
 
 # From images, their rows and the step number to each image's loss, and whether it is worth checking.
 Objective = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
-# From a row, its image and the step number to whether that image is finished.
-Check = Callable[[int, Tensor, int], bool]
+# From rows and their images to whether each is finished.
+Check = Callable[[list[int], Tensor], Sequence[bool]]
 
 
 @dataclass
@@ -61,15 +62,18 @@ def optimise(
         variable = state.variable.detach().requires_grad_(rule.needs_gradient and state.step < steps)
         images = space.render(variable, rows)
         loss, ready = objective(images, rows, state.step)
-        better = (loss.detach() < lowest[rows]) | (not keep_best)
-        lowest[rows] = torch.where(better, loss.detach(), lowest[rows])
-        result[rows] = torch.where(better.view(-1, *[1] * (variable.ndim - 1)), variable.detach(), result[rows])
+        if keep_best:
+            better = loss.detach() < lowest[rows]
+            lowest[rows] = torch.where(better, loss.detach(), lowest[rows])
+            result[rows] = torch.where(better.view(-1, *[1] * (variable.ndim - 1)), variable.detach(), result[rows])
 
         staying = list(range(len(rows)))
-        for place, (row, worthwhile) in enumerate(zip(rows.tolist(), ready.tolist()) if check else ()):
-            if worthwhile and check and check(row, images[place].detach(), state.step):
-                result[row], used[row] = variable[place].detach(), state.step
-                staying.remove(place)
+        if check and (tried := list(compress(staying, ready.tolist()))):
+            passed = list(compress(tried, check(rows[tried].tolist(), images.detach()[tried])))
+            result[rows[passed]] = variable.detach()[passed]
+            for row in rows[passed].tolist():
+                used[row] = state.step
+            staying = sorted(set(staying) - set(passed))
         if state.step == steps or not staying:
             break
 
@@ -86,7 +90,7 @@ def optimise(
             )
         if after_step:
             after_step(state)
-    else:
+    if not keep_best:
         result[rows] = state.variable
     return Outcome(result, used, healthy.tolist())
 

@@ -55,13 +55,15 @@ class Momentum(Rule):
     half_life: float
     momentum: float = 0.5
     sharpness: float = 4.0
-    slots = 1
 
     def __call__(
         self, variable: Tensor, gradient: Tensor, loss: Tensor, memory: list[Tensor], step: int, steps: int
     ) -> Tensor:
-        typical = gradient.abs().mean(tuple(range(1, gradient.ndim)), keepdim=True) + 1e-30
-        memory[0] = torch.lerp(gradient / typical, memory[0], self.momentum if step else 0)
+        pixels = tuple(range(1, gradient.ndim))
+        if not step:  # a smaller photo is padded in its batch, with pixels that have no gradient
+            memory[:] = [gradient, gradient.sign().abs_().sum(pixels, keepdim=True).clamp_(min=1)]
+        kept, typical = self.momentum if step else 0, gradient.abs().sum(pixels, keepdim=True) / memory[1] + 1e-30
+        memory[0] = (gradient * ((1 - kept) / typical)).add_(memory[0], alpha=kept)
         return variable.add((memory[0] * self.sharpness).clamp_(-1, 1), alpha=-self.size / (1 + step / self.half_life))
 
 

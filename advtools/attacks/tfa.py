@@ -4,6 +4,7 @@ Zhang et al., "Object-fabrication Targeted Attack for Object Detection".
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,28 +62,34 @@ class Guide:
 
 
 class FeatureLoss:
-    def __init__(self, guide: Guide, view: View) -> None:
-        self.guide, self.view = guide, view
-        self.layers = [layer for layer, weight in guide.weights.items() if weight.any()]
-        self.laid: dict[str, tuple[Tensor, Tensor]] = {}
+    """For a batch with one view a row."""
 
-    def _lay(self, values: Tensor, shape: torch.Size) -> Tensor:
-        """One of the guide's maps, over the view's map of this shape."""
+    def __init__(self, guide: Guide, views: Sequence[View]) -> None:
+        self.guide, model = guide, views[0].model
+        self.layers = [layer for layer, weight in guide.weights.items() if weight.any()]
+        shifts = [guide.shift(view.frame, model.stride) - view.window[:2] if guide.centre else (0, 0) for view in views]
+        self.shifts, own = np.unique(shifts, axis=0, return_inverse=True)
+        self.own = torch.from_numpy(own).to(model.device)  # each row's shift
+        self.laid: dict[str, list[Tensor]] = {}
+
+    def _lay(self, values: Tensor, shape: torch.Size, shift: np.ndarray) -> Tensor:
+        """One of the guide's maps, over a view's map of this shape."""
         if self.guide.centre is None:
             return F.interpolate(values[None], shape, mode="bilinear")
-        cell = 2 ** round(math.log2(self.guide.canvas[1] / values.shape[2]))
-        left, top = (
-            (self.guide.shift(self.view.frame, self.view.model.stride) - self.view.window[:2]) // cell
-        ).tolist()
+        left, top = (shift // 2 ** round(math.log2(self.guide.canvas[1] / values.shape[2]))).tolist()
         room = max(abs(left), abs(top), *shape)
         return F.pad(values[None], [room] * 4)[..., room - top :, room - left :][..., : shape[0], : shape[1]]
 
-    def __call__(self, features: dict[str, Tensor]) -> Tensor:
+    def __call__(self, features: dict[str, Tensor], rows: Tensor) -> Tensor:
         losses = []
         for layer, values in features.items():
             if layer not in self.laid:
-                guide, shape = self.guide, values.shape[2:]
-                self.laid[layer] = (self._lay(guide.features[layer], shape), self._lay(guide.weights[layer], shape))
-            wanted, weight = self.laid[layer]
-            losses.append((weight * (values.float() - wanted)).square().sum(1).mean((1, 2)))
+                self.laid[layer] = [
+                    torch.cat([self._lay(maps[layer], values.shape[2:], shift) for shift in self.shifts])
+                    .permute(0, 2, 3, 1)
+                    .contiguous()
+                    for maps in (self.guide.features, self.guide.weights)
+                ]
+            wanted, weight = (maps if len(maps) == 1 else maps[self.own[rows]] for maps in self.laid[layer])
+            losses.append((weight * (values.permute(0, 2, 3, 1).float() - wanted)).square().sum(3).mean((1, 2)))
         return torch.stack(losses).sum(0)

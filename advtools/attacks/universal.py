@@ -12,10 +12,11 @@ from torch import Tensor
 
 from advtools import cluster
 from advtools.attacks.aim import Aim
+from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import Objective, Outcome, State, optimise
 from advtools.attacks.rules import Adam, Rule, Sign
 from advtools.attacks.spaces import Offsets
-from advtools.attacks.view import Scene, Victim, as_levels, slices, working_shape
+from advtools.attacks.view import Scene, Victim, around, as_levels, slices, working_shape
 from advtools.files.images import Shape
 from advtools.files.pattern import Placement
 from advtools.models.detections import Detections
@@ -81,14 +82,14 @@ class Universal:
 
     def _scene(self, shape: Shape) -> tuple[Scene, list, Tensor, Tensor]:
         aim = self.aim
-        scene = Scene(aim.models, shape, None if self.published else aim.box(shape), CONTEXT)
+        scene = Scene(aim.models, shape, None if self.published else around(aim.box(shape), CONTEXT))
         terms = []
         for which, view in enumerate(scene.views):
             plans = []
             if aim.statistics:  # with no one photo to relabel, every helper is a new object
                 wanted = (aim.targets[which], aim.box(shape), shape, view.model.spec.names)
                 plans = aim.statistics.plans(Detections(), *wanted, np.random.default_rng(aim.settings.seed))[-1:]
-            terms.append(aim.term(which, view, not self.published, plans))
+            terms.append(aim.term(which, [view] * self.batch, not self.published, plans * self.batch))
         rows, columns = self.placement.indices(shape, self.size)
         down, across = slices(scene.region)
         return (
@@ -118,7 +119,7 @@ class Universal:
             scene, terms, down, across = self.scene(shape)
             laid = F.pad(pattern, [1] * 4).index_select(3, across).index_select(2, down)
             images = (as_levels(victims, scene.device) / 255 + laid).clamp(0, 1)
-            loss, _ = self.aim.objective(scene, terms, rngs)(
+            loss, _ = self.aim.objective(Lineup([scene] * len(victims)), terms, rngs)(
                 images, torch.arange(len(victims), device=scene.device), step
             )
             return loss.sum()[None], rows.bool()

@@ -1,6 +1,6 @@
 """How a photo reaches a model during an attack: differentiably, and cropped to the part that matters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from advtools.files.images import Shape
 from advtools.models.contract import Detector
-from advtools.models.spec import PAD
+from advtools.models.spec import PAD, Frame
 
 
 def _outward(box: np.ndarray, grid: int, shape: Shape) -> np.ndarray:
@@ -28,34 +28,74 @@ def slices(box: Sequence[int] | np.ndarray) -> tuple[slice, slice]:
     return slice(box[1], box[3]), slice(box[0], box[2])
 
 
-class View:
-    """One model's window on photos of one shape: the whole canvas, or the part `margin` pixels around `focus`."""
+# From a model and where a photo lies on its canvas to the part of the canvas that is attacked.
+Window = Callable[[Detector, Frame], np.ndarray]
 
-    def __init__(self, model: Detector, shape: Shape, focus: np.ndarray | None = None, margin: float = 0) -> None:
+
+def around(box: np.ndarray, margin: float) -> Window:
+    """A box on the photo, and at least `margin` canvas pixels all round it."""
+    return lambda model, frame: _outward(grown(frame.to_canvas(box), margin), model.stride, frame.canvas)
+
+
+def centred(box: np.ndarray, size: np.ndarray) -> Window:
+    """As near a box on the photo as the grid allows; `size` is width and height, in lengths of the canvas."""
+
+    def window(model: Detector, frame: Frame) -> np.ndarray:
+        cells = np.array(frame.canvas[::-1]) // model.stride
+        extent = np.minimum(np.maximum((size * cells.max()).round(), 5), cells)
+        corner = (frame.to_canvas(box).reshape(2, 2).mean(0) / model.stride - extent / 2).round()
+        corner = corner.clip(0, cells - extent)
+        return (np.r_[corner, corner + extent] * model.stride).astype(int)
+
+    return window
+
+
+class View:
+    """One model's window on photos of one shape: the whole canvas unless a `window` is given."""
+
+    def __init__(self, model: Detector, shape: Shape, window: Window | None = None) -> None:
         self.model, self.frame = model, model.spec.resize.frame(shape)
-        self.window = np.array([0, 0, *self.frame.canvas[::-1]])
-        if focus is not None and model.local:
-            self.window = _outward(grown(self.frame.to_canvas(focus), margin), model.stride, self.frame.canvas)
-        self.resized = self.frame.content != shape
+        whole = np.array([0, 0, *self.frame.canvas[::-1]])
+        self.window = window(model, self.frame) if window and model.local else whole
+        self.size = tuple((self.window[2:] - self.window[:2]).tolist())
+        self.resized, self.cropped = self.frame.content != shape, bool((self.window != whole).any())
+        self.weights: list[Tensor] = []
 
     def needs(self) -> np.ndarray:
         """The part of the photo that shows in the window."""
         return grown(self.frame.to_photo(self.window), 2 * self.resized)
 
-    def boxes(self, boxes: np.ndarray) -> Tensor:
+    def moved(self, boxes: np.ndarray) -> np.ndarray:
         """Boxes on the photo, in the window's pixels."""
-        moved = self.frame.to_canvas(boxes) - np.tile(self.window[:2], 2)
-        return torch.tensor(moved, dtype=torch.float, device=self.model.device)
+        return self.frame.to_canvas(boxes) - self.window[[0, 1, 0, 1]]
+
+    def boxes(self, boxes: np.ndarray) -> Tensor:
+        return torch.tensor(self.moved(boxes), dtype=torch.float, device=self.model.device)
 
     def canvas(self, images: Tensor, region: np.ndarray) -> Tensor:
         """The window, from the part `region` of the photos [B, 3, h, w]."""
         frame = self.frame
-        if self.resized:
+        content = np.r_[frame.offset, frame.offset + frame.content[::-1]]
+        if not self.resized:
+            return _reframed(images, region + content[[0, 1, 0, 1]], self.window, PAD / 255)
+        if not self.cropped:
             images = _reframed(images, region, np.array([0, 0, *frame.photo[::-1]]), 0)
-            antialias = self.model.spec.resize.method == "antialias" and bool(frame.scale.min() < 1)
-            images = F.interpolate(images, frame.content, mode="bilinear", antialias=antialias)
-            region = np.array([0, 0, *frame.content[::-1]])
-        return _reframed(images, region + np.tile(frame.offset, 2), self.window, PAD / 255)
+            return _reframed(self._scaled(images, frame.content), content, self.window, PAD / 255)
+        # Resizing is one matrix for the rows and one for the columns, of which a window needs a small part.
+        shown = self.window.clip(content[[0, 1, 0, 1]], content[[2, 3, 2, 3]])
+        self.weights = self.weights or [
+            self._scaled(torch.eye(side, device=images.device)[None, None, :, cut], (new, cut.stop - cut.start))[
+                0, 0, own
+            ]
+            for side, new, cut, own in zip(
+                frame.photo, frame.content, slices(region), slices(shown - content[[0, 1, 0, 1]])
+            )
+        ]
+        return _reframed(self.weights[0] @ images @ self.weights[1].T, shown, self.window, PAD / 255)
+
+    def _scaled(self, images: Tensor, shape: Shape) -> Tensor:
+        antialias = self.model.spec.resize.method == "antialias" and bool(self.frame.scale.min() < 1)
+        return F.interpolate(images, shape, mode="bilinear", antialias=antialias)
 
 
 def _reframed(images: Tensor, box: np.ndarray, wanted: np.ndarray, fill: float) -> Tensor:
@@ -67,11 +107,9 @@ def _reframed(images: Tensor, box: np.ndarray, wanted: np.ndarray, fill: float) 
 class Scene:
     """The views of all the models attacked together, and the region of the photo that they need."""
 
-    def __init__(
-        self, models: Sequence[Detector], shape: Shape, focus: np.ndarray | None = None, margin: float = 0
-    ) -> None:
+    def __init__(self, models: Sequence[Detector], shape: Shape, window: Window | None = None) -> None:
         self.shape, self.device = shape, models[0].device
-        self.views = [View(model, shape, focus, margin) for model in models]
+        self.views = [View(model, shape, window) for model in models]
         needs = np.array([view.needs() for view in self.views])
         # Cut on JPEG's grid, so that compressing the region is compressing the photo.
         self.region = _outward(np.r_[needs[:, :2].min(0), needs[:, 2:].max(0)], 16, shape)
@@ -82,17 +120,23 @@ class Scene:
 
     def paste(self, photo: np.ndarray, image: Tensor) -> np.ndarray:
         """A copy of an 8-bit photo with its region replaced by an image [3, h, w] in [0, 1]."""
+        return self.pasted(photo, as_bytes(image))
+
+    def pasted(self, photo: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+        """The same, from the top left corner of 8-bit pixels."""
         pasted = photo.copy()
-        pasted[slices(self.region)] = as_bytes(image)
+        part = pasted[slices(self.region)]
+        part[:] = pixels[: len(part), : part.shape[1]]
         return pasted
 
 
-def as_levels(photos: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.stack(photos)).to(device).permute(0, 3, 1, 2).float()
+def as_levels(photos: Sequence[np.ndarray] | np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.asarray(photos)).to(device).permute(0, 3, 1, 2).float()
 
 
-def as_bytes(image: Tensor) -> np.ndarray:
-    return (image.detach() * 255).round_().clamp_(0, 255).byte().permute(1, 2, 0).cpu().numpy()
+def as_bytes(images: Tensor) -> np.ndarray:
+    """[..., 3, h, w] in [0, 1] as 8-bit [..., h, w, 3]."""
+    return (images.detach() * 255).round_().clamp_(0, 255).byte().movedim(-3, -1).contiguous().cpu().numpy()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import cv2
 import numpy as np
 
 from advtools.errors import InputError, reason
@@ -171,8 +172,9 @@ def readable(entries: Sequence[Entry]) -> Iterator[tuple[Item, np.ndarray]]:
 
 def difference(changed: np.ndarray, clean: np.ndarray) -> np.ndarray:
     """A perturbation as it is stored: in 8 bits where those hold it."""
-    delta = changed.astype(np.int16) - clean
-    return delta.astype(np.int8) if -128 <= delta.min() <= delta.max() <= 127 else delta
+    if cv2.norm(changed, clean, cv2.NORM_INF) < 128:
+        return (changed - clean).view(np.int8)  # bytes wrap round to the signed difference
+    return changed.astype(np.int16) - clean
 
 
 def census(entries: Sequence[Entry]) -> dict[str, int]:

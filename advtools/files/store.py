@@ -12,6 +12,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from isal import isal_zlib
 
 from advtools.cluster import parse_shard
 from advtools.errors import InputError, reason
@@ -166,10 +167,17 @@ def read(source: Path | str, *kinds: str) -> Iterator[Reader]:
 
 def _put(group: h5py.Group, arrays: Mapping[str, np.ndarray]) -> None:
     for name, array in arrays.items():
-        # Encoded photos do not shrink. Bands of rows let runs of zeros cost almost nothing.
         rows = max(1, min(len(array), (1 << 20) // max(1, array[0].nbytes)))
-        packing = {} if array.ndim == 1 else {"compression": 1, "shuffle": array.itemsize > 1}
-        group.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, **packing)
+        chunks = (rows, *array.shape[1:])
+        if array.ndim == 1:  # encoded photos do not shrink
+            group.create_dataset(name, data=array, chunks=chunks, fletcher32=True)
+        elif array.itemsize > 1:
+            group.create_dataset(name, data=array, chunks=chunks, fletcher32=True, compression=1, shuffle=True)
+        else:  # most perturbations. ISA-L deflates ten times as fast as HDF5's zlib, and its stream has a checksum
+            stored = group.create_dataset(name, array.shape, array.dtype, chunks=chunks, compression=1)
+            for first in range(0, len(array), rows):
+                band = array[first : first + rows].tobytes().ljust(rows * array[0].nbytes, b"\0")
+                stored.id.write_direct_chunk((first, *[0] * (array.ndim - 1)), isal_zlib.compress(band, 1))
 
 
 def _text(value: Any) -> np.bytes_:

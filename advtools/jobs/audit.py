@@ -125,7 +125,7 @@ def audit(
     outputs = Outputs(json=folder / "results.json", report=report or folder / "report.html")
     outputs.check([*images, *photos.paths(entries), *ref.files, *filter(None, [scoring.labels])])
     runtime, knows_people = (
-        Runtime(device=scoring.device, backend=scoring.backend),
+        Runtime(device=scoring.device, backend="torch" if scoring.backend == "torch" else None),
         names.find(names.PERSON, classes) is not None,
     )
 

@@ -1,35 +1,43 @@
 """What the per-photo stages share: sharding, batching by shape, decoding ahead, parts, resuming and progress."""
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
 from advtools import cluster
+from advtools.batching import cut, grouped
 from advtools.files import photos
+from advtools.files.images import Shape
 from advtools.files.output import Output
 from advtools.files.photos import Entry, Item
 from advtools.models.contract import Detector
 from advtools.progress import log, track
 from advtools.settings import Runtime
-from advtools.threads import ahead
+from advtools.threads import ahead, cores
 
-Work = Callable[[list[Item], list[np.ndarray]], list[Item]]  # photos of one shape, and their pixels
+Work = Callable[[list[Item], list[np.ndarray]], list[Item]]  # a batch of photos, and their pixels
+Order = Callable[[Shape], Any]
 BATCH_PIXELS = 50_000_000  # so that a batch of very large photos is a small one
 
 
-def batches(entries: Sequence[Entry], size: int) -> list[list[Entry]]:
-    by_shape = defaultdict(list)
-    for entry in entries:
-        by_shape[entry.shape].append(entry)
-    planned = []
-    for shape, group in by_shape.items():
-        most = max(1, min(size, BATCH_PIXELS // int(np.prod(shape or 1))))
-        count = -(-len(group) // most)
-        planned += [group[i * len(group) // count : (i + 1) * len(group) // count] for i in range(count)]
-    return sorted(planned, key=lambda batch: batch[0].index)
+def batches(entries: Sequence[Entry], size: int, order: Order | None = None, workers: int = 1) -> list[Sequence[Entry]]:
+    """Photos of one shape; or, with an `order` of shapes, neighbours in it, shared evenly among the workers."""
+
+    def most(entry: Entry) -> int:
+        return max(1, min(size, BATCH_PIXELS // math.prod(entry.shape or [1])))
+
+    if order is None:
+        groups = grouped(entries, lambda entry: entry.shape, len(entries))
+    else:
+        ordered = sorted(entries, key=lambda entry: order(entry.shape or (1, 1)))
+        groups = grouped(ordered, lambda entry: most(entry).bit_length(), len(entries))
+    planned = [batch for group in groups for batch in cut(group, min(map(most, group)), workers if order else 1)]
+    return planned if order else sorted(planned, key=lambda batch: batch[0].index)
 
 
 class _Shrinking:
@@ -52,16 +60,9 @@ class _Shrinking:
         return done
 
 
-def is_small(models: Sequence[Detector]) -> bool:
-    """Whether a step is so short that its fixed costs matter."""
-    return (
-        all(model.local for model in models) and sum(p.numel() for model in models for p in model.parameters()) < 15e6
-    )
-
-
 def workers_for(models: Sequence[Detector], runtime: Runtime, photos: int) -> int:
     """Batches to work on at once: a small network keeps cores busier with a batch each than with one shared."""
-    if models[0].device.type != "cpu" or runtime.compile or not is_small(models):
+    if models[0].device.type != "cpu" or runtime.compile or not all(model.small for model in models):
         return 1
     return max(1, min(4, torch.get_num_threads(), photos // 2))
 
@@ -74,10 +75,12 @@ def each_photo(
     size: int = 1,
     arrays: dict[str, np.ndarray] | None = None,
     workers: int = 1,
+    order: Order | None = None,
 ) -> None:
     """Run `work` on this process's share of the photos that no part holds yet, then write the file."""
     wanted, done = output.header.indices, output.done()
-    planned = batches([entry for entry in entries if entry.index in wanted], size)[cluster.rank() :: cluster.size()]
+    planned = batches([entry for entry in entries if entry.index in wanted], size, order, workers * cluster.size())
+    planned = planned[cluster.rank() :: cluster.size()]
     planned = [left for batch in planned if (left := [entry for entry in batch if entry.index not in done])]
     if done:
         log.info("resuming: %d of %d photos are done", len(done), len(wanted))
@@ -89,13 +92,21 @@ def each_photo(
         results = run([item for item, _ in good], [pixels for _, pixels in good])
         return sorted([*results, *(item for item, pixels in batch if pixels is None)], key=lambda item: item.index)
 
-    decoded = ahead(lambda batch: [photos.decoded(entry.load()) for entry in batch], planned, depth=1)
+    def store(items: list[Item]) -> int:
+        output.add(items)
+        return len(items)
+
+    readers = max(1, min(cores() // 2, size // 8))  # a GPU's batch takes longer to decode than to attack
+    queue = (entry for batch in planned for entry in batch)
+    longest = max(map(len, planned), default=1)
+    each = ahead(lambda entry: photos.decoded(entry.load()), queue, readers, -(-longest // readers))
+    decoded = (list(islice(each, len(batch))) for batch in planned)
     finished = ahead(process, decoded, workers) if workers > 1 else (process(batch) for batch in decoded)
+    stored = ahead(store, finished, depth=1) if readers > 1 else (store(items) for items in finished)
     try:
-        with track(label, sum(map(len, planned))) as advance, closing(decoded), closing(finished):
-            for items in finished:
-                output.add(items)
-                advance(len(items))
+        with track(label, sum(map(len, planned))) as advance, closing(each), closing(finished), closing(stored):
+            for count in stored:
+                advance(count)
     finally:
         torch.set_num_threads(threads)
     output.finish(arrays)

@@ -19,10 +19,11 @@ from advtools.attacks.universal import Universal
 from advtools.errors import InputError
 from advtools.files import disk, photos, store
 from advtools.files.header import Header
+from advtools.files.images import Shape
 from advtools.files.labels import Labels, numbering
 from advtools.files.output import Output, claim
 from advtools.files.photos import Entry, Item
-from advtools.jobs.each import each_photo, is_small, workers_for
+from advtools.jobs.each import each_photo, workers_for
 from advtools.jobs.guide import attention_picture
 from advtools.models.contract import Detector
 from advtools.models.load import load, record
@@ -133,10 +134,13 @@ def _prepared(
         yield _Run(aim, refs, entries, arrays, out)
 
 
-def default_batch(aim: Aim) -> int:
-    """Small networks gain from batches on a CPU too; large ones only use more memory."""
-    small, large = (64, 8) if aim.models[0].device.type == "cuda" else (4, 1)
-    return small if is_small(aim.models) else large
+def default_batches(aim: Aim) -> tuple[int, int]:
+    """Photos in a step on their windows, and on the whole. On a CPU only small networks gain from batches."""
+    on_gpu = aim.models[0].device.type == "cuda"
+    if not all(model.small for model in aim.models):
+        return (8, 8) if on_gpu else (1, 1)
+    windows, whole = (128, 64) if on_gpu else (12, 4)
+    return windows if aim.quick else whole, whole
 
 
 def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:
@@ -145,23 +149,25 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
             return
         workers = workers_for(run.aim.models, runtime, len(run.output.header.indices))
         threads = max(1, torch.get_num_threads() // workers)
-        scorers = [Scorer(ref, runtime.backend, runtime.device, threads) for ref in run.refs]
-        fabricate = Fabricator(run.aim, [scorer.predictor for scorer in scorers])
+        # On a GPU torch checks a whole batch at once, where ONNX Runtime would plan anew for each photo's shape.
+        backend = runtime.backend or ("torch" if run.aim.models[0].device.type == "cuda" else "onnx")
+        scorers = [Scorer(ref, backend, runtime.device, threads) for ref in run.refs]
+        size, most = (runtime.batch_size,) * 2 if runtime.batch_size else default_batches(run.aim)
+        fabricate = Fabricator(run.aim, [scorer.predictor for scorer in scorers], most)
+
+        def order(shape: Shape) -> tuple[Shape, Shape]:
+            return run.aim.models[0].spec.resize.frame(shape).canvas, shape
 
         def work(items: list[Item], pixels: list[np.ndarray]) -> list[Item]:
-            clean = [
-                [
-                    scorer.clean(item.info["sha256"], photo.view, settings.conf).above(settings.conf)
-                    for scorer in scorers
-                ]
-                for item, photo in zip(items, pixels)
-            ]
+            hashes = [item.info["sha256"] for item in items]
+            by_model = [scorer.clean_all(hashes, pixels, settings.conf) for scorer in scorers]
+            clean = [[found.above(settings.conf) for found in own] for own in zip(*by_model)]
             results = []
             for item, attempt in zip(items, fabricate(pixels, clean, [item.rng(settings.seed) for item in items])):
                 if not attempt.gradient:
                     log.warning("%s: the gradient is zero or not finite, so a failure proves nothing", item.name)
                 info = {
-                    "box": fabricate.box(attempt.victim).tolist(),
+                    "box": fabricate.box(attempt.shape).tolist(),
                     "steps": attempt.steps,
                     "gradient": attempt.gradient,
                 }
@@ -169,13 +175,7 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
             return results
 
         each_photo(
-            run.output,
-            run.entries,
-            work,
-            "attacking",
-            runtime.batch_size or default_batch(run.aim),
-            run.arrays,
-            workers,
+            run.output, run.entries, work, "attacking", size, run.arrays, workers, order if run.aim.quick else None
         )
 
 

@@ -54,11 +54,16 @@ class Fabricated:
     extra: int  # new objects but the one asked for
 
 
+def shown(found: Detections, target: str, box: np.ndarray) -> tuple[bool, bool]:
+    """Whether the target is anywhere, and whether it is at the box."""
+    own = found.boxes[found.is_a(target)]
+    return bool(len(own)), bool((iou(own, box[None]) > MATCH).any())
+
+
 def judge(clean: Detections, attacked: Detections, target: str, box: np.ndarray) -> Fabricated:
     wanted = attacked.is_a(target)
-    fit = np.where(wanted, iou(attacked.boxes, box[None])[:, 0], -1)
     kept, old = matched(clean, attacked)
     asked_for = bool((wanted & ~old).any())
     away = outside(clean, box)
     counts = (len(clean), (~kept).sum(), away.sum(), (away & ~kept).sum(), (~old).sum() - asked_for)
-    return Fabricated(bool(wanted.any()), bool((fit > MATCH).any()), *map(int, counts))
+    return Fabricated(*shown(attacked, target, box), *map(int, counts))

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -101,22 +102,53 @@ class Detector(nn.Module):
         return features.clone()  # the next layer may work in place
 
     def select(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
-        """The `Graph` that is scored, and exported to ONNX, for one canvas."""
+        """The `Graph` that is scored, for one canvas."""
         found = self(canvas)
+        rows, *outputs = self._confident(found, conf)
+        if found.coefficients is None or found.prototypes is None:
+            return tuple(outputs)
+        return (*outputs, found.coefficients[0][rows], found.prototypes()[0])
+
+    def exported(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
+        """`select`, as it is traced for ONNX."""
+        return self.select(canvas, conf)
+
+    def select_all(self, canvases: Tensor, conf: Tensor) -> list[list[np.ndarray]]:
+        """The boxes, scores and classes of `select`, for each of a batch."""
+        found = self(filled(canvases, self))
+        rows, *outputs = (output.cpu().numpy() for output in self._confident(found, conf))
+        ends = np.searchsorted(rows, np.arange(len(canvases) + 1) * found.boxes.shape[1])
+        return [[output[first:last] for output in outputs] for first, last in pairwise(ends)]
+
+    def _confident(self, found: Candidates, conf: Tensor) -> tuple[Tensor, ...]:
+        """Rows, counted through the batch, with their boxes, scores and classes."""
+        logits = found.logits.flatten(0, 1)
         if self.spec.multi_label:
-            scores = found.logits[0].sigmoid()
+            scores = logits.sigmoid()
             rows, classes = torch.nonzero(scores > conf).unbind(1)
             scores = scores[rows, classes]
         else:
             # A confidence is at most its objectness, which rules out most candidates cheaply.
-            bound = found.logits[0].amax(-1) if found.objectness is None else found.objectness[0]
+            bound = logits.amax(-1) if found.objectness is None else found.objectness.flatten()
             rows = torch.nonzero(bound.sigmoid() > conf)[:, 0]
-            best, classes = found.logits[0][rows].max(1)
+            best, classes = logits[rows].max(1)
             scores = best.sigmoid() if found.objectness is None else best.sigmoid() * bound[rows].sigmoid()
-        outputs = (found.boxes[0][rows], scores, classes)
-        if found.coefficients is None or found.prototypes is None:
-            return outputs
-        return (*outputs, found.coefficients[0][rows], found.prototypes()[0])
+        return rows, found.boxes.flatten(0, 1)[rows], scores, classes
+
+    def canvases(self, photos: Sequence[np.ndarray]) -> Tensor:
+        """The network's input for 8-bit photos whose canvases are of one shape."""
+        pixels = torch.from_numpy(self.spec.resize.canvases(photos)).to(self.device)
+        return pixels.permute(0, 3, 1, 2).div(255)
+
+    @functools.cached_property
+    def small(self) -> bool:
+        """Whether a step is so short that its fixed costs matter."""
+        return self.local and sum(values.numel() for values in self.parameters()) < 15e6
+
+    @functools.cached_property
+    def quick(self) -> Any:
+        """A copy that `quick.rebuild` has been through, for the passes that may be `fast`; or None."""
+        return None
 
     @property
     def device(self) -> torch.device:
@@ -134,6 +166,8 @@ class Detector(nn.Module):
         fast: bool = False,
     ) -> tuple[dict[str, Tensor], Candidates | None]:
         """Feature maps and candidates. Without `candidates` the pass stops at the deepest of `layers`."""
+        if fast and self.quick is not None:
+            return self.quick.run(canvas, layers, candidates, near, fast)
         features: dict[str, Tensor] = {}
         caller = threading.get_ident()
 
@@ -178,11 +212,33 @@ class Detector(nn.Module):
 
     def predictor(self) -> Predictor:
         @torch.no_grad()
+        @self._exact()
         def graph(canvas: np.ndarray, conf: float) -> list[np.ndarray]:
             tensor = torch.from_numpy(canvas).to(self.device, memory_format=torch.channels_last)
             return [output.cpu().numpy() for output in self.select(tensor, tensor.new_tensor(conf))]
 
-        return Predictor(self.spec, graph, f"torch {self.device.type}")
+        @torch.no_grad()
+        @self._exact()
+        def batch(photos: Sequence[np.ndarray], conf: float) -> list[list[np.ndarray]]:
+            return self.select_all(canvases := self.canvases(photos), canvases.new_tensor(conf))
+
+        return Predictor(self.spec, graph, f"torch {self.device.type}", batch if self.device.type == "cuda" else None)
+
+    @contextlib.contextmanager
+    def _exact(self) -> Iterator[None]:
+        """cuDNN would round a float32 convolution's inputs to ten bits."""
+        on_gpu = self.device.type == "cuda"
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else contextlib.nullcontext():
+            yield
+
+
+def filled(batch: Tensor, model: Detector) -> Tensor:
+    """The batch, with its first row repeated up to one of a few sizes: cuDNN plans anew for each size that it meets."""
+    count = len(batch)
+    if model.device.type != "cuda" or count == 1:
+        return batch
+    spare = max(16 * model.small, 1 << (count - 1).bit_length()) - count
+    return torch.cat([batch, batch[:1].detach().expand(spare, *batch.shape[1:])]) if spare else batch
 
 
 def _sampled_masks(found: Candidates, canvas: Sequence[int], rows: Tensor) -> Tensor:

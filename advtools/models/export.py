@@ -24,7 +24,7 @@ class _Scored(nn.Module):
         self.model = model
 
     def forward(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
-        return self.model.select(canvas, conf)
+        return self.model.exported(canvas, conf)
 
 
 def export(model: Detector, path: Path) -> None:

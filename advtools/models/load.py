@@ -117,7 +117,8 @@ def _load(ref: ModelRef, device: torch.device, compiled: bool) -> Detector:
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.fast = has_bfloat16(device)
     if compiled:  # on a GPU this mode also replays each pass as a CUDA graph
-        model.compile(mode="reduce-overhead" if device.type == "cuda" else None)
+        for own in filter(None, [model.quick, model]):
+            own.compile(mode="reduce-overhead" if device.type == "cuda" else None)
     return model
 
 

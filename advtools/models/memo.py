@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -36,13 +36,31 @@ class Scorer:
     def detect(self, pixels: np.ndarray, conf: float, masks: str | None = None) -> Detections:
         return self.predictor.detect(pixels, min(conf, FLOOR), masks)
 
+    def _key(self, identity: object, conf: float, masks: str | None) -> str:
+        return digest([self.key, identity, min(conf, FLOOR), masks if self.predictor.spec.masks else None])
+
+    def _recall(self, key: str) -> Detections | None:
+        row = self._query("SELECT found FROM seen WHERE key = ?", key)
+        return Detections.from_json(json.loads(row[0])) if row else None
+
+    def _remember(self, found: dict[str, Detections]) -> None:
+        rows = json.dumps({key: json.dumps(own.to_json()) for key, own in found.items()})
+        self._query("INSERT OR IGNORE INTO seen SELECT key, value FROM json_each(?)", rows)
+
     def clean(
         self, identity: object, pixels: Callable[[], np.ndarray], conf: float, masks: str | None = None
     ) -> Detections:
         """`detect`, for pixels that `identity` determines."""
-        key = digest([self.key, identity, min(conf, FLOOR), masks if self.predictor.spec.masks else None])
-        if row := self._query("SELECT found FROM seen WHERE key = ?", key):
-            return Detections.from_json(json.loads(row[0]))
-        found = self.detect(pixels(), conf, masks)
-        self._query("INSERT OR IGNORE INTO seen VALUES (?, ?)", key, json.dumps(found.to_json()))
+        if (found := self._recall(key := self._key(identity, conf, masks))) is None:
+            self._remember({key: (found := self.detect(pixels(), conf, masks))})
         return found
+
+    def clean_all(self, identities: Sequence[object], photos: Sequence[np.ndarray], conf: float) -> list[Detections]:
+        keys = [self._key(identity, conf, None) for identity in identities]
+        known = {key: found for key in keys if (found := self._recall(key)) is not None}
+        if unknown := {key: photo for key, photo in zip(keys, photos) if key not in known}:
+            self._remember(
+                fresh := dict(zip(unknown, self.predictor.detect_all([*unknown.values()], min(conf, FLOOR))))
+            )
+            known |= fresh
+        return [known[key] for key in keys]

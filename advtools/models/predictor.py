@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from advtools.batching import grouped
 from advtools.models.detections import Detections, encode_mask, iou
 from advtools.models.spec import Frame, Spec
 
 # From a canvas and a confidence to boxes [N, 4], scores [N] and class numbers [N]; then, for a segmenter,
 # either coefficients [N, P] and prototypes [P, h, w], or each box's own mask probabilities [N, h, w].
 Graph = Callable[[np.ndarray, float], Sequence[np.ndarray]]
+BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,25 @@ class Predictor:
     spec: Spec
     graph: Graph
     provider: str
+    # From photos whose canvases are of one shape to each one's boxes, scores and class numbers, where that is faster.
+    batch: Callable[[Sequence[np.ndarray], float], Sequence[Sequence[np.ndarray]]] | None = None
 
     def detect(self, pixels: np.ndarray, conf: float = 0.5, masks: str | None = None) -> Detections:
         """The objects above `conf`, best first. Those of the class `masks` get masks, if the model has any."""
         canvas, frame = self.spec.resize.canvas(pixels)
-        boxes, scores, classes, *parts = self.graph(canvas, conf)
+        return self._final(self.graph(canvas, conf), frame, conf, masks)
+
+    def detect_all(self, photos: Sequence[np.ndarray], conf: float = 0.5) -> list[Detections]:
+        """`detect` for each photo, without masks."""
+        if self.batch is None:
+            return [self.detect(photo, conf) for photo in photos]
+        frames, found = [self.spec.resize.frame(photo.shape[:2]) for photo in photos], {}
+        for rows in grouped(range(len(photos)), lambda row: frames[row].canvas, BATCH):
+            found |= dict(zip(rows, self.batch([photos[row] for row in rows], conf)))
+        return [self._final(found[row], frame, conf) for row, frame in enumerate(frames)]
+
+    def _final(self, outputs: Sequence[np.ndarray], frame: Frame, conf: float, masks: str | None = None) -> Detections:
+        boxes, scores, classes, *parts = outputs
         rows = self._suppress(boxes, scores, classes, conf)
         labels = [self.spec.names[number] for number in classes[rows]]
         placed = frame.clip(frame.to_photo(boxes[rows].astype(float)))

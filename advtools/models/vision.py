@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 from torch import Tensor
@@ -96,6 +97,9 @@ class _Torchvision(Detector):
         rows = torch.nonzero(found["scores"] > conf)[:, 0]
         outputs = (found["boxes"][rows], found["scores"][rows], found["labels"][rows])
         return (*outputs, found["masks"][rows][:, 0]) if self.spec.masks else outputs
+
+    def select_all(self, canvases: Tensor, conf: Tensor) -> list[list[np.ndarray]]:
+        return [[part.cpu().numpy() for part in self.select(canvas[None], conf)[:3]] for canvas in canvases]
 
     def _features(self, canvas: Tensor) -> tuple[Any, dict[str, Tensor]]:
         images, _ = self.net.transform(list(canvas))

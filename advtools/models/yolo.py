@@ -1,11 +1,14 @@
 """What classic YOLOv5 and Ultralytics models share: numbered layers, each naming those it reads."""
 
+import copy
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from advtools.models.contract import Detector
+from advtools.models.quick import rebuild
 
 
 class Yolo(Detector):
@@ -19,6 +22,16 @@ class Yolo(Detector):
         self.stride = max(32, *self.strides)
         self.layers = tuple(str(number) for number in self.head.f)
         self.names = tuple(str(model.names[number]) for number in range(len(model.names)))
+
+    @functools.cached_property
+    def quick(self) -> "Yolo":
+        twin = copy.deepcopy(self)
+        for conv in twin.modules():
+            if self.fast and isinstance(conv, nn.Conv2d):
+                conv.bfloat16()  # once, where autocast would at every pass
+        rebuild(twin.body)
+        vars(twin).update(quick=None, _named=twin.named_layers())
+        return twin
 
     def named_layers(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.body.named_modules() if name}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
@@ -121,14 +122,44 @@ class YoloV5(Yolo):
 
     def forward(self, canvas: Tensor, near: Tensor | None = None) -> Candidates:
         inputs = self.head_inputs(canvas)
-        boxes, rest = [], []
-        for level, conv, anchors, stride in zip(inputs, self.head.m, self.head.anchors, self.strides):
-            raw = conv(level).permute(0, 2, 3, 1).flatten(1, 2).unflatten(2, (len(anchors), self.head.no))
-            shift, size = (raw[..., :4].float().sigmoid() * 2).split(2, -1)
-            boxes.append((corners(shift - 0.5 + cells(level)[:, None], size * size * anchors) * stride).flatten(1, 2))
-            rest.append(raw.flatten(1, 2))
-        raw, end = torch.cat(rest, 1), 5 + len(self.names)
+        levels = [
+            conv(level).permute(0, 2, 3, 1).flatten(1, 2).unflatten(2, (-1, self.head.no)).flatten(1, 2)
+            for level, conv in zip(inputs, self.head.m)
+        ]
+        parts = torch.cat(levels, 1).split([4, 1, len(self.names), self.head.no - 5 - len(self.names)], -1)
+        grid = self._grid(tuple(level.shape[2:] for level in inputs), canvas.device)
         masks: dict[str, Any] = {}
         if self.spec.masks:
-            masks = {"coefficients": raw[..., end:], "prototypes": lambda: self.head.proto(inputs[0])}
-        return Candidates(torch.cat(boxes, 1), raw[..., 5:end], raw[..., 4], **masks)
+            masks = {"coefficients": parts[3], "prototypes": lambda: self.head.proto(inputs[0])}
+        return Candidates(_boxes(parts[0], *grid), parts[2], parts[1][..., 0], **masks)
+
+    def _grid(self, shapes: tuple[torch.Size, ...], device: torch.device) -> list[Tensor]:
+        """Each candidate's cell, anchor and stride."""
+        grids = vars(self).setdefault("grids", {})
+        if (shapes, device) not in grids:
+            levels = []
+            for shape, anchors, stride in zip(shapes, self.head.anchors, self.strides):
+                places = cells(anchors.new_empty(0, 0, *shape))[:, None]
+                own = torch.broadcast_tensors(places, anchors, anchors.new_tensor(stride))
+                levels.append([part.flatten(0, 1) for part in own])
+            grids[shapes, device] = [torch.cat(parts) for parts in zip(*levels)]
+        return grids[shapes, device]
+
+    def exported(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
+        """Works out objectness everywhere, and the other 84 outputs only where that passes: a fifth less time."""
+        inputs, found, size = self.head_inputs(canvas), [], self.head.no
+        for level, conv, anchors, stride in zip(inputs, self.head.m, self.head.anchors, self.strides):
+            objectness = F.conv2d(level, conv.weight[4::size], conv.bias[4::size])[0].flatten(1)
+            places, kinds = torch.nonzero(objectness.T.sigmoid() > conf).unbind(1)
+            raw = F.linear(level[0].flatten(1).index_select(1, places).T, conv.weight.flatten(1), conv.bias)
+            raw = raw.reshape(-1, size)[torch.arange(places.shape[0]) * anchors.shape[0] + kinds]
+            found.append((raw, _boxes(raw[:, :4], cells(level)[places], anchors[kinds], stride)))
+        (raw, boxes), end = (torch.cat(parts) for parts in zip(*found)), 5 + len(self.names)
+        best, classes = raw[:, 5:end].max(1)
+        outputs = (boxes, best.sigmoid() * raw[:, 4].sigmoid(), classes)
+        return (*outputs, raw[:, end:], self.head.proto(inputs[0])[0]) if self.spec.masks else outputs
+
+
+def _boxes(raw: Tensor, places: Tensor, anchors: Tensor, strides: Tensor | int) -> Tensor:
+    shift, size = (raw.float().sigmoid() * 2).split(2, -1)
+    return corners((shift - 0.5 + places) * strides, size * size * (anchors * strides))

@@ -14,10 +14,14 @@ from advtools.attacks.loop import State, optimise
 from advtools.attacks.rules import LBFGS, Adam, DeepFool, Momentum, Sign, Trials
 from advtools.attacks.spaces import Ball
 from advtools.attacks.tfa import FeatureLoss
-from advtools.attacks.view import Scene, Victim
+from advtools.attacks.view import Scene, Victim, around
 from advtools.models.detections import Detections
 
 GREY = torch.full((2, 3, 2, 2), 100.0)
+
+
+def accept(rows, images):
+    return [True] * len(rows)
 
 
 def towards(*levels):
@@ -39,14 +43,14 @@ def test_deepfool_reaches_a_linear_boundary_in_one_step():
         loss = images.mean((1, 2, 3)) * 255 - 90
         return loss, loss < 1e-3
 
-    outcome = optimise(Ball(GREY, 255), objective, DeepFool(), State(0, GREY, []), 9, lambda *_: True)
+    outcome = optimise(Ball(GREY, 255), objective, DeepFool(), State(0, GREY, []), 9, accept)
     assert outcome.steps == [1, 1] and outcome.variable.mean() == pytest.approx(89.8, abs=0.01)
 
 
 def test_finished_images_leave_the_batch_if_the_check_agrees():
     run = (Ball(GREY, 8), towards(102, 105), Sign(1))
-    assert optimise(*run, State(0, GREY, []), 20, lambda *_: True).steps == [2, 5]
-    assert optimise(*run, State(0, GREY, []), 20, lambda row, *_: row == 1).steps == [20, 5]
+    assert optimise(*run, State(0, GREY, []), 20, accept).steps == [2, 5]
+    assert optimise(*run, State(0, GREY, []), 20, lambda rows, _: [row == 1 for row in rows]).steps == [20, 5]
 
 
 def test_the_best_iterate_is_kept_unless_the_last_is_asked_for():
@@ -63,7 +67,9 @@ def test_a_missing_gradient_is_reported():
 def test_a_window_is_a_crop_of_the_canvas(height, width, x, y):
     model, photo = Patches(), picture(0, (height, width))
     model.local = True
-    scene = Scene([model], (height, width), np.array([x, y, x + 0.2, y + 0.2]) * [width, height, width, height], 4)
+    scene = Scene(
+        [model], (height, width), around(np.array([x, y, x + 0.2, y + 0.2]) * [width, height, width, height], 4)
+    )
     left, top, right, bottom = scene.views[0].window
     real = model.spec.resize.canvas(photo)[0][..., top:bottom, left:right]
     np.testing.assert_allclose(scene.views[0].canvas(scene.crop([photo]) / 255, scene.region), real, atol=1.1 / 255)
@@ -85,7 +91,7 @@ def test_the_published_equations(mode):
     by_class, by_place = gradient.mean((2, 3), keepdim=True).relu(), features.detach().relu()
     weight = {"dual": by_class * by_place, "class": by_class, "spatial": by_place, "none": 1}[mode]
     made = attention.published(model, guide, {"net.0": features[0].detach()}, 0, np.array([8, 8, 44, 44]), mode)
-    loss = FeatureLoss(made, Scene([model], (96, 128)).views[0])({"net.0": model.net[0](other)})
+    loss = FeatureLoss(made, Scene([model], (96, 128)).views)({"net.0": model.net[0](other)}, torch.arange(1))
     torch.testing.assert_close(loss[0], (weight * (model.net[0](other) - features)).square().sum() / (12 * 16))
 
 

@@ -1,0 +1,62 @@
+"""Each fabrication method as a list of phases of the one loop."""
+
+from dataclasses import dataclass, replace
+
+from advtools.attacks import context
+from advtools.attacks.aim import Aim
+from advtools.attacks.direct import Goal
+from advtools.attacks.rules import Momentum, Rule, Sign
+
+
+@dataclass(frozen=True)
+class Phase:
+    steps: int
+    rule: Rule
+    margin: float | None = None  # attack only this many canvas pixels around the box; such a phase proves nothing
+    fast: bool = False
+    stops_early: bool = True
+    holds: bool = False  # go on until the clean detections hold too
+    tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
+    focus: float = Goal.focus
+    plan: int | None = None  # CAA's; each plan starts from the clean photo
+
+
+def phases(aim: Aim) -> list[Phase]:
+    settings, eps = aim.settings, aim.settings.eps
+    if settings.method == "noise":
+        return []
+    if settings.preset == "paper" or settings.method in ("tog", "caa"):
+        plans = range(context.HELPERS + 1) if settings.method == "caa" else [None]
+        return [
+            Phase(settings.steps or 80, Sign(settings.step_size or 1), stops_early=False, plan=plan) for plan in plans
+        ]
+    # Longer steps than these overshoot, whatever the budget; and bfloat16 cannot tell a change of one level.
+    size, fast, tidy = settings.step_size or min(0.8 * eps + 0.2, 4), eps > 1, settings.method == "direct"
+    if aim.quick:
+        opening = [
+            Phase(12 + 8 * (eps < 3), Momentum(size, 4), 16, True, holds=tidy),
+            Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
+            Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
+        ]
+    elif all(model.local for model in aim.models):
+        opening = [
+            Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False),
+            Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
+            Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
+        ]
+    else:  # a transformer's detections all move together: holding them from the start keeps the object from forming
+        opening = [
+            Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, focus=1),
+            Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, focus=1),
+        ]
+    wanted = [
+        *opening,
+        Phase(60, Momentum(size, 10, 0.8), focus=2),
+        Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9), focus=6),
+    ]
+    left, fitted = settings.steps or 10**6, []
+    for phase in wanted:
+        if steps := min(phase.steps, left):
+            fitted.append(replace(phase, steps=steps))
+            left -= steps
+    return fitted
