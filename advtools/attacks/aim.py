@@ -90,9 +90,9 @@ class Aim:
         def losses(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             goal = replace(goals, box=goals.box[rows])
             if distance:  # the candidates only say when to stop: no gradient comes from them
-                maps, seen = model.run(canvas, distance.layers, candidates=self.settings.preset != "paper", fast=fast)
+                maps, seen = model.run(canvas, distance.layers, self.settings.preset != "paper", goal.box[:, 0], fast)
                 return distance(maps, rows), goal.reached(seen) if seen else torch.zeros_like(rows, dtype=torch.bool)
-            found = model.candidates(canvas, goal.box[0, 0], fast)  # a model that needs the box gets one shape a batch
+            found = model.candidates(canvas, goal.box[:, 0], fast)
             if method == "tog":
                 return context.tog_loss(found, goal), goal.reached(found)
             if method == "caa":

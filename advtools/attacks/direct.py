@@ -17,7 +17,7 @@ from advtools.models.detections import Detections
 NEAREST = 24  # candidates that share the work
 SHORTLIST = 256
 GOOD_FIT = 0.75  # IoU beyond which a box need not improve
-WEIGHT = 1.0  # of holding, against the goal
+WEIGHT = 0.6  # of holding, against the goal
 SLACK = 0.3  # log-confidence by which held objects stay clear of the threshold
 
 

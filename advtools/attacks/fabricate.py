@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advtools.attacks.aim import MARGIN, Aim, Term
 from advtools.attacks.lineup import Lineup
-from advtools.attacks.loop import State, optimise
+from advtools.attacks.loop import State, optimise, rows_of
 from advtools.attacks.phases import Phase, phases
 from advtools.attacks.spaces import Ball
 from advtools.attacks.view import Scene, Victim, View, around, centred
@@ -134,7 +134,7 @@ class Fabricator:
         start = clean if fresh else lineup.crop([attempt.work for attempt in attempts])
 
         def check(rows: list[int], images: Tensor) -> list[bool]:
-            if not whole:  # a whole pass comes next, and looks for itself
+            if not whole:  # what a window shows is checked once, at the end
                 return [True] * len(rows)
             tried = [attempts[row] for row in rows]
             self._referee(tried, lineup.paste(rows, [attempt.work for attempt in tried], images))
@@ -154,10 +154,12 @@ class Fabricator:
             attempt.steps += steps
         if rows := [row for row, attempt in enumerate(attempts) if not attempt.finished(phase.holds)]:
             left = [attempts[row] for row in rows]
-            works = lineup.paste(rows, [attempt.work for attempt in left], outcome.variable[rows].round() / 255)
+            works = lineup.paste(
+                rows, [attempt.work for attempt in left], rows_of(outcome.variable, rows).round() / 255
+            )
             for attempt, work in zip(left, works):
                 attempt.work = work
-            if whole:
+            if whole or aim.quick:
                 self._referee(left, works)
 
 

@@ -1,5 +1,6 @@
 """The one optimisation loop. An attack is a space to search, an objective and an update rule."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -51,52 +52,58 @@ def optimise(
     keep_best: bool = True,
     after_step: Callable[[State], None] | None = None,
 ) -> Outcome:
-    """Minimise the objective. The host waits for the device only between steps, and only to run a `check`."""
-    count, device = len(state.variable), state.variable.device
-    rows, used = torch.arange(count, device=device), [steps] * count
-    result, lowest = state.variable.clone(), torch.full((count,), torch.inf, device=device)
-    healthy, first = torch.ones(count, dtype=torch.bool, device=device), state.step
+    """Minimise the objective. The host waits for the device only to run a `check`, or to keep the best."""
+    count, first = len(state.variable), state.step
+    playing, rows = list(range(count)), torch.arange(count, device=state.variable.device)
+    result, lowest, used = list(state.variable), [math.inf] * count, [steps] * count
+    healthy = torch.ones(count, dtype=torch.bool)
     state.memory = state.memory or rule.start(state.variable)
 
     while state.step < steps or (state.step == steps and (check or keep_best)):
         variable = state.variable.detach().requires_grad_(rule.needs_gradient and state.step < steps)
         images = space.render(variable, rows)
         loss, ready = objective(images, rows, state.step)
-        if keep_best:
-            better = loss.detach() < lowest[rows]
-            lowest[rows] = torch.where(better, loss.detach(), lowest[rows])
-            result[rows] = torch.where(better.view(-1, *[1] * (variable.ndim - 1)), variable.detach(), result[rows])
+        for place, (row, value) in enumerate(zip(playing, loss.tolist()) if keep_best else ()):
+            if value < lowest[row]:
+                lowest[row], result[row] = value, state.variable[place].clone()
 
-        staying = list(range(len(rows)))
-        if check and (tried := list(compress(staying, ready.tolist()))):
-            passed = list(compress(tried, check(rows[tried].tolist(), images.detach()[tried])))
-            result[rows[passed]] = variable.detach()[passed]
-            for row in rows[passed].tolist():
-                used[row] = state.step
-            staying = sorted(set(staying) - set(passed))
-        if state.step == steps or not staying:
+        passed = []
+        if check and (tried := list(compress(range(len(playing)), ready.tolist()))):
+            passed = list(compress(tried, check([playing[place] for place in tried], rows_of(images.detach(), tried))))
+        for place in passed:
+            result[playing[place]], used[playing[place]] = state.variable[place].clone(), state.step
+        staying = [place for place in range(len(playing)) if place not in passed]
+        playing = [playing[place] for place in staying]
+        if state.step == steps or not playing:
+            state.variable = rows_of(state.variable, staying)
             break
 
         gradient = gradient_of(loss, variable)
         if state.step == first and rule.needs_gradient:
-            healthy[rows] = usable(gradient)
+            healthy = usable(gradient)
         moved = rule(variable.detach(), gradient.nan_to_num(0, 0, 0), loss.detach(), state.memory, state.step, steps)
         state.variable, state.step = space.project(moved, rows), state.step + 1
-        if len(staying) < len(rows):
-            rows, state.variable, state.memory = (
-                rows[staying],
-                state.variable[staying],
-                [m[staying] for m in state.memory],
+        if passed:
+            rows, state.variable, *state.memory = (
+                rows_of(own, staying) for own in (rows, state.variable, *state.memory)
             )
         if after_step:
             after_step(state)
-    if not keep_best:
-        result[rows] = state.variable
-    return Outcome(result, used, healthy.tolist())
+    for place, row in enumerate(() if keep_best else playing):
+        result[row] = state.variable[place]
+    return Outcome(torch.stack([own.movedim(0, -1) for own in result]).movedim(-1, 1), used, healthy.tolist())
+
+
+def rows_of(values: Tensor, places: list[int] | Tensor) -> Tensor:
+    """Some of a batch's rows, in order. Plain indexing would copy a channels-last batch value by value."""
+    if len(places) == len(values):
+        return values
+    index = torch.as_tensor(places, dtype=torch.long, device=values.device)
+    return values.movedim(1, -1).index_select(0, index).movedim(-1, 1) if values.ndim > 1 else values[index]
 
 
 def usable(gradient: Tensor) -> Tensor:
-    size = gradient.flatten(1).abs().sum(1)
+    size = gradient.abs().sum(tuple(range(1, gradient.ndim)))
     return size.isfinite() & (size > 0)
 
 

@@ -63,8 +63,8 @@ class Momentum(Rule):
         if not step:  # a smaller photo is padded in its batch, with pixels that have no gradient
             memory[:] = [gradient, gradient.sign().abs_().sum(pixels, keepdim=True).clamp_(min=1)]
         kept, typical = self.momentum if step else 0, gradient.abs().sum(pixels, keepdim=True) / memory[1] + 1e-30
-        memory[0] = (gradient * ((1 - kept) / typical)).add_(memory[0], alpha=kept)
-        return variable.add((memory[0] * self.sharpness).clamp_(-1, 1), alpha=-self.size / (1 + step / self.half_life))
+        memory[0] = (gradient * (self.sharpness * (1 - kept) / typical)).add_(memory[0], alpha=kept)
+        return variable.add(memory[0].clamp(-1, 1), alpha=-self.size / (1 + step / self.half_life))
 
 
 @dataclass(frozen=True)

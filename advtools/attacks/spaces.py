@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from advtools.attacks.loop import rows_of
+
 
 class _Rounded(torch.autograd.Function):
     """Levels to rounded fractions, with the gradient passed straight through."""
@@ -30,8 +32,7 @@ class Ball:
         return rounded(variable)
 
     def project(self, variable: Tensor, rows: Tensor) -> Tensor:
-        low, high = (self.low, self.high) if len(rows) == len(self.low) else (self.low[rows], self.high[rows])
-        return variable.clamp(low, high)
+        return variable.clamp(rows_of(self.low, rows), rows_of(self.high, rows))
 
 
 class Offsets:

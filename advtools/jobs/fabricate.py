@@ -139,8 +139,8 @@ def default_batches(aim: Aim) -> tuple[int, int]:
     on_gpu = aim.models[0].device.type == "cuda"
     if not all(model.small for model in aim.models):
         return (8, 8) if on_gpu else (1, 1)
-    windows, whole = (128, 64) if on_gpu else (12, 4)
-    return windows if aim.quick else whole, whole
+    windows, whole = (128, 64) if on_gpu else (4, 1)
+    return (windows, whole) if aim.quick else (max(4, whole), max(4, whole))
 
 
 def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:

@@ -85,7 +85,11 @@ class Detector(nn.Module):
     fast: bool = False  # whether gradient passes may use bfloat16
 
     def forward(self, canvas: Tensor, near: Tensor | None = None) -> Candidates:
-        """Candidates for RGB canvases [B, 3, H, W] in [0, 1]. A two-stage model adds some at the box `near`."""
+        """Candidates for RGB canvases [B, 3, H, W] in [0, 1].
+
+        `near` is the box that an attack wants, [4] or [B, 4]. A two-stage model adds candidates there, and a `quick`
+        one may leave out unlikely ones elsewhere.
+        """
         raise NotImplementedError
 
     def named_layers(self) -> dict[str, nn.Module]:

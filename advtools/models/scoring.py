@@ -27,6 +27,9 @@ def code_key() -> str:
     return digest([[digest(path.read_bytes()) for path in [*sources, package / "files/images.py"]], libraries])
 
 
+_session = functools.lru_cache(maxsize=2)(Session)  # an export's name changes with its contents
+
+
 def _exported(ref: ModelRef) -> Path:
     path = cache_dir("onnx") / f"{ref.key[:32]}-{code_key()[:8]}.onnx"
     with filelock.FileLock(path.with_suffix(".lock")):
@@ -47,5 +50,5 @@ def predictor(ref: ModelRef, backend: Backend = "onnx", device: str = "auto", th
         from advtools.models.load import load
 
         return load(ref, device).predictor()
-    session = Session(_exported(ref), device, threads)
+    session = _session(_exported(ref), device, threads)
     return Predictor(Spec.from_json(json.loads(session.metadata["advtools"])), session.scored, session.provider)

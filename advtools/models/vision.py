@@ -143,7 +143,8 @@ class TwoStage(_Torchvision):
             images, [level.new_empty(0, 0, *level.shape[2:], dtype=torch.float) for level in levels]
         )
         proposals = clip_boxes_to_image(self._decode(rpn.box_coder, offsets, anchors), canvas.shape[2:])
-        rows = torch.stack([_choose(*own, near) for own in zip(proposals.detach(), scores.detach())])
+        wanted = [None] * len(canvas) if near is None else near.expand(len(canvas), 4)
+        rows = torch.stack([_choose(*own) for own in zip(proposals.detach(), scores.detach(), wanted)])
         proposals = pick(proposals, rows)
 
         features = {name: level.float() for name, level in features.items()}

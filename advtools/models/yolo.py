@@ -13,6 +13,7 @@ from advtools.models.quick import rebuild
 
 class Yolo(Detector):
     local = True
+    rebuilt = False  # whether this is a `quick` copy
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -30,7 +31,7 @@ class Yolo(Detector):
             if self.fast and isinstance(conv, nn.Conv2d):
                 conv.bfloat16()  # once, where autocast would at every pass
         rebuild(twin.body)
-        vars(twin).update(quick=None, _named=twin.named_layers())
+        vars(twin).update(quick=None, rebuilt=True, _named=twin.named_layers())
         return twin
 
     def named_layers(self) -> dict[str, nn.Module]:

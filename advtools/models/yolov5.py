@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from advtools.models.contract import Candidates, corners
+from advtools.models.contract import Candidates, corners, pick
 from advtools.models.spec import Resize, Spec
 from advtools.models.yolo import Yolo, cells
 
@@ -121,29 +121,27 @@ class YoloV5(Yolo):
         self.spec = Spec("yolov5", self.names, resize, nms=0.45, masks="prototypes" if masks else None)
 
     def forward(self, canvas: Tensor, near: Tensor | None = None) -> Candidates:
-        inputs = self.head_inputs(canvas)
-        levels = [
-            conv(level).permute(0, 2, 3, 1).flatten(1, 2).unflatten(2, (-1, self.head.no)).flatten(1, 2)
-            for level, conv in zip(inputs, self.head.m)
-        ]
-        parts = torch.cat(levels, 1).split([4, 1, len(self.names), self.head.no - 5 - len(self.names)], -1)
-        grid = self._grid(tuple(level.shape[2:] for level in inputs), canvas.device)
+        inputs, raws, boxes = self.head_inputs(canvas), [], []
+        for level, conv, anchors, stride in zip(inputs, self.head.m, self.head.anchors, self.strides):
+            features, places = level.permute(0, 2, 3, 1).flatten(1, 2), cells(level)
+            if near is not None and self.rebuilt:
+                rows = self._promising(features, conv, places, near / stride)
+                features, places = pick(features, rows), places[rows]
+            raw = F.linear(features, conv.weight.flatten(1), conv.bias).unflatten(2, (-1, self.head.no))
+            boxes.append(_boxes(raw[..., :4], places[..., None, :], anchors, stride).flatten(1, 2))
+            raws.append(raw.flatten(1, 2))
+        raw, end = torch.cat(raws, 1), 5 + len(self.names)
         masks: dict[str, Any] = {}
         if self.spec.masks:
-            masks = {"coefficients": parts[3], "prototypes": lambda: self.head.proto(inputs[0])}
-        return Candidates(_boxes(parts[0], *grid), parts[2], parts[1][..., 0], **masks)
+            masks = {"coefficients": raw[..., end:], "prototypes": lambda: self.head.proto(inputs[0])}
+        return Candidates(torch.cat(boxes, 1), raw[..., 5:end], raw[..., 4], **masks)
 
-    def _grid(self, shapes: tuple[torch.Size, ...], device: torch.device) -> list[Tensor]:
-        """Each candidate's cell, anchor and stride."""
-        grids = vars(self).setdefault("grids", {})
-        if (shapes, device) not in grids:
-            levels = []
-            for shape, anchors, stride in zip(shapes, self.head.anchors, self.strides):
-                places = cells(anchors.new_empty(0, 0, *shape))[:, None]
-                own = torch.broadcast_tensors(places, anchors, anchors.new_tensor(stride))
-                levels.append([part.flatten(0, 1) for part in own])
-            grids[shapes, device] = [torch.cat(parts) for parts in zip(*levels)]
-        return grids[shapes, device]
+    @torch.no_grad()
+    def _promising(self, features: Tensor, conv: Any, places: Tensor, near: Tensor) -> Tensor:
+        """The cells about the middle of a box, and those of most objectness. The rest are most of the head's work."""
+        objectness = F.linear(features, conv.weight[4 :: self.head.no].flatten(1), conv.bias[4 :: self.head.no])
+        central = (places + 0.5 - near.view(-1, 2, 2).mean(1, keepdim=True)).abs().amax(2) < 2.5
+        return objectness.float().amax(2).masked_fill(central, 1e4).topk(min(128, len(places)), sorted=False).indices
 
     def exported(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
         """Works out objectness everywhere, and the other 84 outputs only where that passes: a fifth less time."""
@@ -160,6 +158,6 @@ class YoloV5(Yolo):
         return (*outputs, raw[:, end:], self.head.proto(inputs[0])[0]) if self.spec.masks else outputs
 
 
-def _boxes(raw: Tensor, places: Tensor, anchors: Tensor, strides: Tensor | int) -> Tensor:
+def _boxes(raw: Tensor, places: Tensor, anchors: Tensor, stride: int) -> Tensor:
     shift, size = (raw.float().sigmoid() * 2).split(2, -1)
-    return corners((shift - 0.5 + places) * strides, size * size * (anchors * strides))
+    return corners(shift - 0.5 + places, size * size * anchors) * stride

@@ -210,7 +210,7 @@ def test_other_hugging_face_detectors(tmp_path, bus, kind):
     features, _ = model.run(
         scene.views[0].canvas(torch.rand(1, 3, 90, 200), scene.region), model.layers, candidates=False
     )
-    assert FeatureLoss(guide, scene.views[0])(features) > 0
+    assert FeatureLoss(guide, scene.views)(features, torch.arange(1)) > 0
 
 
 def test_yolact_equals_the_upstream_network(tmp_path, bus):
