@@ -31,3 +31,18 @@ def calibrated(net, backbone=None):
     with torch.no_grad():
         (backbone or net).train()(batch * 4 - 2 if backbone else batch)
     return net.eval()
+
+
+def ultralytics_checkpoint(folder, name):
+    from ultralytics.nn.tasks import DetectionModel, SegmentationModel
+
+    torch.manual_seed(0)
+    net = calibrated((SegmentationModel if "seg" in name else DetectionModel)(f"{name}.yaml", nc=3, verbose=False))
+    for branch in net.model[-1].cv3:
+        branch[-1].bias.data[:] = -1
+    net.names = {0: "helmet", 1: "person", 2: "vest"}
+    torch.save(
+        {"model": net, "train_args": {"imgsz": 320, "task": "segment" if "seg" in name else "detect"}},
+        folder / "best.pt",
+    )
+    return folder / "best.pt"

@@ -1,6 +1,6 @@
 """What a fabrication is after, and each method's loss for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +13,7 @@ from advtools.attacks import context
 from advtools.attacks.direct import Goal, Hold
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import Objective
+from advtools.attacks.replay import Term, replayed
 from advtools.attacks.tfa import FeatureLoss, Guide
 from advtools.attacks.view import View
 from advtools.files.images import Shape
@@ -25,8 +26,6 @@ from advtools.transforms import corruptions
 from advtools.transforms.adaptive import through
 from advtools.transforms.corruptions import Corruption
 
-# From one model's canvases and their rows to each one's loss, and whether the goal seems reached.
-Term = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 MARGIN = 0.02  # confidence above the threshold, so that other runtimes and other hardware agree
 EASE = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
 
@@ -104,10 +103,14 @@ class Aim:
                 return torch.where(ready, loss * EASE, loss) + damage, ready & intact
             return loss, ready
 
+        def surrounded(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            with surroundings.around(rows) if surroundings else nullcontext():
+                return losses(canvas, rows)
+
+        step = replayed(surrounded) if model.quick is not None and method != "caa" else surrounded
+
         def term(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            more = filled(rows, model)
-            with surroundings.around(more) if surroundings else nullcontext():
-                loss, ready = losses(filled(canvas, model), more)
+            loss, ready = step(filled(canvas, model), filled(rows, model))
             return loss[: len(rows)], ready[: len(rows)]
 
         return term

@@ -7,10 +7,11 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
-from advtools.attacks.aim import MARGIN, Aim, Term
+from advtools.attacks.aim import MARGIN, Aim
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import State, optimise, rows_of
 from advtools.attacks.phases import Phase, phases
+from advtools.attacks.replay import Term
 from advtools.attacks.spaces import Ball
 from advtools.attacks.view import Scene, Victim, View, around, centred
 from advtools.batching import grouped

@@ -96,14 +96,17 @@ class Trial:
                 for look, noise in zip(looks, noises)
             ]
 
-        seen, unreadable = [], []
+        # Photos of one shape together: on a GPU, ONNX Runtime plans every convolution anew when the shape changes.
+        resize = self.scorer.predictor.spec.resize
+        entries = sorted(self.file.entries, key=lambda entry: resize.frame(entry.shape or (1, 1)).canvas)
+        results = {}
         with track(f"scoring {stem}", len(self.file.entries)) as advance:
-            for result in ahead(one, self.file.entries, workers):
-                if isinstance(result, Item):
-                    unreadable.append({"name": result.name, "error": result.info["error"]})
-                else:
-                    seen.append(result)
+            for result, entry in zip(ahead(one, entries, workers), entries):
+                results[entry.index] = result
                 advance(1)
+        ordered = [results[entry.index] for entry in self.file.entries]
+        seen = [result for result in ordered if not isinstance(result, Item)]
+        unreadable = [{"name": own.name, "error": own.info["error"]} for own in ordered if isinstance(own, Item)]
         facts = {"file": stem, "unreadable": unreadable, "photos": len(seen)}
         return [
             self._row(facts, condition, [photo[i] for photo in seen], len(conditions) > 1)

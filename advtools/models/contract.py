@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from advtools.errors import InputError
 from advtools.models.predictor import Predictor
+from advtools.models.quick import windowed
 from advtools.models.spec import Spec
 
 MASK_SIDE = 14
@@ -187,8 +188,10 @@ class Detector(nn.Module):
         with contextlib.ExitStack() as stack, contextlib.suppress(_DeepEnough), self.precision(fast):
             for name in layers:
                 stack.enter_context(self.layer(name).register_forward_hook(functools.partial(keep, name)))
-            # A compiled model is called through `__call__`, and would not see the hooks.
-            found = (self.forward if layers else self)(canvas.contiguous(memory_format=torch.channels_last), near)
+            # A compiled model is called through `__call__`, and would see neither hooks nor surroundings.
+            found = (self.forward if layers or windowed() else self)(
+                canvas.contiguous(memory_format=torch.channels_last), near
+            )
         if missing := set(layers) - set(features):
             raise InputError(f"the layer '{missing.pop()}' takes no part in a prediction")
         if found is not None and found.prototypes is not None:
@@ -216,20 +219,20 @@ class Detector(nn.Module):
 
     def predictor(self) -> Predictor:
         @torch.no_grad()
-        @self._exact()
+        @self.exact()
         def graph(canvas: np.ndarray, conf: float) -> list[np.ndarray]:
             tensor = torch.from_numpy(canvas).to(self.device, memory_format=torch.channels_last)
             return [output.cpu().numpy() for output in self.select(tensor, tensor.new_tensor(conf))]
 
         @torch.no_grad()
-        @self._exact()
+        @self.exact()
         def batch(photos: Sequence[np.ndarray], conf: float) -> list[list[np.ndarray]]:
             return self.select_all(canvases := self.canvases(photos), canvases.new_tensor(conf))
 
         return Predictor(self.spec, graph, f"torch {self.device.type}", batch if self.device.type == "cuda" else None)
 
     @contextlib.contextmanager
-    def _exact(self) -> Iterator[None]:
+    def exact(self) -> Iterator[None]:
         """cuDNN would round a float32 convolution's inputs to ten bits."""
         on_gpu = self.device.type == "cuda"
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else contextlib.nullcontext():
@@ -242,7 +245,10 @@ def filled(batch: Tensor, model: Detector) -> Tensor:
     if model.device.type != "cuda" or count == 1:
         return batch
     spare = max(16 * model.small, 1 << (count - 1).bit_length()) - count
-    return torch.cat([batch, batch[:1].detach().expand(spare, *batch.shape[1:])]) if spare else batch
+    if not spare:
+        return batch
+    more = batch[:1].detach().expand(spare, *batch.shape[1:])
+    return torch.cat([batch, more.contiguous(memory_format=torch.channels_last) if batch.ndim == 4 else more])
 
 
 def _sampled_masks(found: Candidates, canvas: Sequence[int], rows: Tensor) -> Tensor:

@@ -116,9 +116,9 @@ def _load(ref: ModelRef, device: torch.device, compiled: bool) -> Detector:
         if isinstance(module, torch.nn.Conv2d):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.fast = has_bfloat16(device)
-    if compiled:  # on a GPU this mode also replays each pass as a CUDA graph
+    if compiled:
         for own in filter(None, [model.quick, model]):
-            own.compile(mode="reduce-overhead" if device.type == "cuda" else None)
+            own.compile()
     return model
 
 

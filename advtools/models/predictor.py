@@ -33,7 +33,8 @@ class Predictor:
         """`detect` for each photo, without masks."""
         if self.batch is None:
             return [self.detect(photo, conf) for photo in photos]
-        frames, found = [self.spec.resize.frame(photo.shape[:2]) for photo in photos], {}
+        frames = [self.spec.resize.frame(photo.shape[:2]) for photo in photos]
+        found: dict[int, Sequence[np.ndarray]] = {}
         for rows in grouped(range(len(photos)), lambda row: frames[row].canvas, BATCH):
             found |= dict(zip(rows, self.batch([photos[row] for row in rows], conf)))
         return [self._final(found[row], frame, conf) for row, frame in enumerate(frames)]

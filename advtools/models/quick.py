@@ -114,6 +114,11 @@ def _surrounded(surround: Callable[[_Padded, Tensor], Tensor | None]) -> Iterato
         _this_thread.surround = None
 
 
+def windowed() -> bool:
+    """Whether this thread's pass records or uses surroundings."""
+    return getattr(_this_thread, "surround", None) is not None
+
+
 class Surroundings:
     """What each layer of a rebuilt network sees in and around a window of one size, on each of some clean photos."""
 

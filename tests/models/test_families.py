@@ -74,28 +74,11 @@ def test_classic_yolov5(assets, bus, name, expected):
         assert 0.3 < decode_mask(mask).sum() / np.prod(box[2:] - box[:2]) < 0.8
 
 
-def ultralytics_checkpoint(folder, name):
-    from ultralytics.nn.tasks import DetectionModel, SegmentationModel
-
-    torch.manual_seed(0)
-    net = seeded.calibrated(
-        (SegmentationModel if "seg" in name else DetectionModel)(f"{name}.yaml", nc=3, verbose=False)
-    )
-    for branch in net.model[-1].cv3:
-        branch[-1].bias.data[:] = -1
-    net.names = {0: "helmet", 1: "person", 2: "vest"}
-    torch.save(
-        {"model": net, "train_args": {"imgsz": 320, "task": "segment" if "seg" in name else "detect"}},
-        folder / "best.pt",
-    )
-    return folder / "best.pt"
-
-
 @pytest.mark.parametrize("name", ["yolov5n", "yolov8n", "yolo11n-seg", "yolo26n", "yolo26n-seg"])
 def test_ultralytics(tmp_path, bus, name):
     from ultralytics import YOLO
 
-    path = ultralytics_checkpoint(tmp_path, name)
+    path = seeded.ultralytics_checkpoint(tmp_path, name)
     theirs = YOLO(path).predict(Image.fromarray(bus), conf=0.25, retina_masks=True, max_det=8, device="cpu")[0]
     labels = [theirs.names[int(number)] for number in theirs.boxes.cls]
     found = assert_sound(path, bus, 0.25).predictor().detect(bus, float(theirs.boxes.conf[-1]) - 0.002, labels[0])
@@ -110,7 +93,7 @@ def test_ultralytics(tmp_path, bus, name):
 def test_a_deployed_onnx_export(tmp_path, name, options, bus):
     from ultralytics import YOLO
 
-    path = YOLO(ultralytics_checkpoint(tmp_path, name)).export(
+    path = YOLO(seeded.ultralytics_checkpoint(tmp_path, name)).export(
         format="onnx", imgsz=320, simplify=False, device="cpu", **options
     )
     theirs = YOLO(path, task="segment" if "seg" in name else "detect").predict(

@@ -16,6 +16,7 @@ from advtools.errors import InputError
 from advtools.files import images, store
 from advtools.models.load import load
 from advtools.models.locate import locate
+from advtools.models.session import gpu_count
 
 TOY = {"model": "own_model:build", "target": RED}
 
@@ -179,7 +180,7 @@ def test_doubts_and_the_gate(made, tmp_path, cli):
 
     tripped = gated(made.adversarial)
     assert (tripped.code, gated(made.adversarial, limit=1).code) == (3, 0)
-    assert json.loads(tripped.out)["results"][0]["provider"] == "CPUExecutionProvider"
+    assert json.loads(tripped.out)["results"][0]["provider"] == f"{'CUDA' if gpu_count() else 'CPU'}ExecutionProvider"
     assert (
         cli(
             "attack",

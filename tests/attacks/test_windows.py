@@ -1,0 +1,127 @@
+"""Steps on windows and on batches of mixed shapes must be the steps of each whole photo by itself."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from seeded import ultralytics_checkpoint
+
+from advtools.attacks import replay
+from advtools.attacks.aim import Aim
+from advtools.attacks.fabricate import Fabricator
+from advtools.attacks.lineup import Lineup
+from advtools.attacks.rules import Momentum
+from advtools.models.load import load
+from advtools.models.locate import locate
+from advtools.settings import Fabrication
+
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(scope="module", params=["yolov8n", "classic"])
+def model(request, tmp_path_factory):
+    """In float32, so that a difference is a fault and no rounding."""
+    if request.param == "classic":
+        path = request.getfixturevalue("assets") / "models/yolov5n.pt"
+    else:
+        path = ultralytics_checkpoint(tmp_path_factory.mktemp("weights"), request.param)
+    model = copy.deepcopy(load(locate(path)))
+    vars(model).pop("quick", None)
+    model.fast = False
+    with model.exact():
+        yield model
+
+
+@pytest.fixture
+def photos(bus):
+    """Unscaled, enlarged and shrunk; two on one canvas; one upright."""
+    return [bus[200:680, :640], bus[200:627, :640], bus[200:625, 100:740], bus[300:675, :500], bus[200:1000, 100:700]]
+
+
+def lined_up(model, photos, margin):
+    aim = Aim(Fabrication(box=(0.5, 0.05, 0.9, 0.45)), [model], ["person"])
+    scene = Fabricator(aim, [], 2).scene
+    return aim, Lineup([scene(photo.shape[:2], margin) for photo in photos])
+
+
+def test_the_rebuilt_network_gives_the_same_candidates(model, photos):
+    canvas = model.canvases(photos[:1])
+    plain, quick = (model.candidates(canvas, fast=fast) for fast in (False, True))
+    torch.testing.assert_close(quick.boxes, plain.boxes, atol=0.05, rtol=1e-3)
+    torch.testing.assert_close(quick.log_conf(), plain.log_conf(), atol=1e-2, rtol=0)
+    near = model.candidates(canvas, canvas.new_tensor([10, 10, 90, 90]), fast=True)
+    torch.testing.assert_close(near.log_conf().topk(30).values, plain.log_conf().topk(30).values, atol=1e-2, rtol=0)
+
+
+def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photos):
+    _, lineup = lined_up(model, photos, 16)
+    views, rows = lineup.views(0), [4, 0, 2, 3]
+    assert len({view.size for view in views}) == 1 and all(view.cropped for view in views)
+    windows = []
+    for row in rows:
+        left, top, right, bottom = views[row].window
+        windows.append(model.canvases([photos[row]])[..., top:bottom, left:right])
+    with lineup.surroundings(0, photos, 2).around(torch.tensor(rows, device=model.device)):
+        inside = model.run(torch.cat(windows), model.layers, False, fast=True)[0]
+    for place, row in enumerate(rows):
+        whole = model.run(model.canvases([photos[row]]), model.layers, False)[0]
+        for layer, stride in zip(model.layers, model.strides):
+            left, top, right, bottom = views[row].window // stride
+            torch.testing.assert_close(
+                inside[layer][place], whole[layer][0, :, top:bottom, left:right], atol=2e-3, rtol=1e-3
+            )
+
+
+def stepper(model, photos):
+    aim, lineup = lined_up(model, photos, 16)
+    clean = [model.predictor().detect(photo) for photo in photos]
+    term = aim.term(0, lineup.views(0), True, clean, surroundings=lineup.surroundings(0, photos, 2))
+    objective = aim.objective(lineup, [term], [np.random.default_rng(0)] * len(photos))
+
+    def step(shift=3):  # on the clean photo itself, pooling has ties that rounding decides
+        """Each photo's loss, and the move that it leads to."""
+        levels = (lineup.crop(photos) + shift).requires_grad_()
+        loss, _ = objective(levels / 255, torch.arange(len(photos), device=model.device), 0)
+        gradient = torch.autograd.grad(loss.sum(), levels)[0]
+        return loss.detach(), Momentum(1, 4)(torch.zeros_like(levels), gradient, loss, [], 0, 9)
+
+    return step
+
+
+def test_a_step_does_not_depend_on_the_other_shapes_in_its_batch(model, photos):
+    losses, moves = stepper(model, photos)()
+    for photo, loss, move in zip(photos, losses, moves):
+        own, (alone,) = stepper(model, [photo])()
+        assert loss.item() == pytest.approx(own.item(), abs=2e-3)
+        assert (move[:, : alone.shape[1], : alone.shape[2]] - alone).abs().mean() < 0.02 * alone.abs().mean()
+
+
+def test_mixed_shapes_share_a_whole_canvas(model, photos):
+    _, lineup = lined_up(model, photos[1:3], None)
+    for (scene, (row,), part), expected in zip(
+        lineup.split(lineup.crop(photos[1:3]) / 255, [0, 1]), model.canvases(photos[1:3])
+    ):
+        assert scene.shape == photos[1 + row].shape[:2]
+        torch.testing.assert_close(scene.views[0].canvas(part, scene.region)[0], expected, atol=1.1 / 255, rtol=0)
+
+
+def test_a_batch_is_scored_as_its_photos_are(model, photos):
+    canvases = model.canvases(photos[1:3])
+    conf = canvases.new_tensor(0.25)
+    for canvas, together in zip(canvases, model.select_all(canvases, conf), strict=True):
+        assert len(together[0])
+        for ours, alone in zip(together, model.select(canvas[None], conf)):
+            np.testing.assert_allclose(ours, alone.cpu(), atol=1e-2)
+
+
+@on_gpu
+def test_a_replayed_step_is_the_plain_one(model, photos, monkeypatch):
+    step = stepper(model, photos)
+    replayed = [step(shift) for shift in range(1, 5)]
+    assert replay._latest
+    monkeypatch.setattr(replay, "MOST_PIXELS", 0)
+    for shift, (losses, moves) in enumerate(replayed, 1):
+        plain = step(shift)
+        torch.testing.assert_close(losses, plain[0], atol=2e-3, rtol=0)
+        assert (moves - plain[1]).abs().mean() < 0.02 * moves.abs().mean()
