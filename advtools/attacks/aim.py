@@ -56,8 +56,7 @@ class Aim:
     @property
     def conditions(self) -> list[Corruption]:
         """The states in which the photo has to fool the models."""
-        names = [*self.settings.defences, *[EOT] * self.settings.eot]
-        return [corruptions.parse(name) for name in names] or [Corruption()]
+        return corruptions.in_turn([*self.settings.defences, *[EOT] * self.settings.eot])
 
     @cached_property
     def quick(self) -> bool:

@@ -141,7 +141,7 @@ class Fashion:
             weights["mask"],
             fast=not paper,
         )
-        defences = [corruptions.parse(name) for name in settings.defences] or [corruptions.Corruption()]
+        defences = corruptions.in_turn(settings.defences)
 
         def composed(images: Tensor) -> Tensor:
             photo = whole.clone()

@@ -53,7 +53,7 @@ class Baseline:
         method, steps, clean = settings.method, settings.steps or STEPS[settings.method], scene.crop([victim.work])
         space, start, rule = self._search(victim, clean, steps, rng)
         vanish, texture = Vanish(scene), self._texture(fabric, clean) if method == "tadv" else None
-        defences = [corruptions.parse(name) for name in settings.defences] or [corruptions.Corruption()]
+        defences = corruptions.in_turn(settings.defences)
 
         def objective(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
             loss, peak = vanish(through(images, defences[step % len(defences)], [rng]))

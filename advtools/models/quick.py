@@ -1,4 +1,4 @@
-"""A convolutional network rebuilt for attack steps: the same outputs, from cheaper passes with a steadier gradient.
+"""A convolutional network rebuilt for attack steps: the same outputs, from cheaper passes.
 
 It can also be run on a window of the canvas. Zero padding at the window's edge would show every layer a border
 that the photo does not have, so there each layer is given the features of the whole clean photo instead.
@@ -17,18 +17,21 @@ _this_thread = threading.local()  # several batches go through one network at on
 
 
 class _Smoothed(torch.autograd.Function):
-    """SiLU, with the slope sigmoid(2x). The true slope swings below 0 and above 1, and misleads a long step."""
+    """SiLU. On a window its slope is taken as sigmoid(2x): the true one overshoots 0 and 1, and misleads long steps."""
 
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
         context.save_for_backward(values)
+        context.smooth = windowed()
         return F.silu(values)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Tensor:
         # A concatenation hands back slices, on which the CPU's kernel is seven times slower.
         gradient = gradients[0].contiguous(memory_format=torch.channels_last)
-        return torch.ops.aten.softplus_backward(gradient, context.saved_tensors[0], 2, 20)
+        if context.smooth:
+            return torch.ops.aten.softplus_backward(gradient, context.saved_tensors[0], 2, 20)
+        return torch.ops.aten.silu_backward(gradient, context.saved_tensors[0])
 
 
 class _SiLU(nn.Module):

@@ -123,11 +123,13 @@ class YoloV5(Yolo):
     def forward(self, canvas: Tensor, near: Tensor | None = None) -> Candidates:
         inputs, raws, boxes = self.head_inputs(canvas), [], []
         for level, conv, anchors, stride in zip(inputs, self.head.m, self.head.anchors, self.strides):
-            features, places = level.permute(0, 2, 3, 1).flatten(1, 2), cells(level)
+            places = cells(level)
             if near is not None and self.rebuilt:
-                rows = self._promising(features, conv, places, near / stride)
-                features, places = pick(features, rows), places[rows]
-            raw = F.linear(features, conv.weight.flatten(1), conv.bias).unflatten(2, (-1, self.head.no))
+                rows = self._promising(features := _by_cell(level), conv, places, near / stride)
+                raw, places = F.linear(pick(features, rows), conv.weight.flatten(1), conv.bias), places[rows]
+            else:
+                raw = _by_cell(conv(level))
+            raw = raw.unflatten(2, (-1, self.head.no))
             boxes.append(_boxes(raw[..., :4], places[..., None, :], anchors, stride).flatten(1, 2))
             raws.append(raw.flatten(1, 2))
         raw, end = torch.cat(raws, 1), 5 + len(self.names)
@@ -156,6 +158,10 @@ class YoloV5(Yolo):
         best, classes = raw[:, 5:end].max(1)
         outputs = (boxes, best.sigmoid() * raw[:, 4].sigmoid(), classes)
         return (*outputs, raw[:, end:], self.head.proto(inputs[0])[0]) if self.spec.masks else outputs
+
+
+def _by_cell(level: Tensor) -> Tensor:
+    return level.permute(0, 2, 3, 1).flatten(1, 2)
 
 
 def _boxes(raw: Tensor, places: Tensor, anchors: Tensor, stride: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Real corruptions and defences on 8-bit pixels. Each keeps the photo's frame, so boxes and masks stay comparable."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -80,6 +80,11 @@ class Corruption:
         for kind, value in self.chain:
             pixels = _KINDS[kind].apply(pixels, value, rng)
         return pixels
+
+
+def in_turn(names: Sequence[str]) -> list[Corruption]:
+    """What an adaptive attack cycles through: these, or else the one that changes nothing."""
+    return [parse(name) for name in names] or [Corruption()]
 
 
 def parse(text: str) -> Corruption:
