@@ -6,6 +6,8 @@ import platform
 import shutil
 import sys
 
+import torch
+
 from advtools.report.tables import markdown_table
 from advtools.threads import cores
 from bench import clothing, fabrication, scoring
@@ -27,4 +29,5 @@ if __name__ == "__main__":
         if (OUT / f"{name}.json").exists()
         for row in json.loads((OUT / f"{name}.json").read_text())
     ]
-    print(f"{platform.machine()}, {cores()} cores\n\n{markdown_table(['Job', 'Result', 'Seconds a photo'], rows)}")
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    print(f"{platform.machine()}, {cores()} cores{gpu}\n\n{markdown_table(['Job', 'Result', 'Seconds a photo'], rows)}")

@@ -35,6 +35,14 @@ def scenarios(photos: Sequence[Path]) -> list[tuple[str, tuple[float, ...], Sequ
     return made
 
 
+def repeated(folder: Path, photos: Sequence[Path], count: int) -> Path:
+    """Real photos, repeated; a few bytes after each one's end keep any cache from seeing the repeats."""
+    folder.mkdir()
+    for number in range(count):
+        (folder / f"{number}.jpg").write_bytes(photos[number % len(photos)].read_bytes() + os.urandom(8))
+    return folder
+
+
 def forget() -> None:
     """Drop the remembered clean predictions, so that a timing includes making them."""
     (cache_dir() / "clean.sqlite").unlink(missing_ok=True)

@@ -16,19 +16,38 @@ from advtools.models.detections import in_pixels
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.scoring import predictor
-from bench.common import ASSETS, CLASSES, DETR, FIT, VAL, YOLO, Row, pooled, scenarios, share, side_effects, timed
+from bench.common import (
+    ASSETS,
+    CLASSES,
+    DETR,
+    FIT,
+    VAL,
+    YOLO,
+    Row,
+    pooled,
+    repeated,
+    scenarios,
+    share,
+    side_effects,
+    timed,
+)
 
 
 def _direct(
-    out: Path, model: str, images: Sequence[Path], corrupt: Sequence[str] = (), **options: Any
+    out: Path, model: str, images: Sequence[Path], corrupt: Sequence[str] = (), every: bool = False, **options: Any
 ) -> tuple[list[dict], str]:
+    """With `every`, each class attacks all the photos."""
     stages.attack(FIT[:1], model=model, target="cat", steps=1, output=out / "warm-up.h5")
     files, seconds = [], 0.0
     for target, box, own in scenarios(images):
         files.append(out / f"{target}.h5")
-        seconds += timed(stages.attack, own, model=model, target=target, box=box, output=files[-1], **options)
+        seconds += timed(
+            stages.attack, images if every else own, model=model, target=target, box=box, output=files[-1], **options
+        )
     rows = stages.evaluate(files, corrupt=corrupt)["results"]
-    return [row for row in rows if row["corruption"] == (corrupt or ["none"])[0]], f"{seconds / len(images):.3f}"
+    return [
+        row for row in rows if row["corruption"] == (corrupt or ["none"])[0]
+    ], f"{seconds / len(images) / (len(CLASSES) if every else 1):.4f}"
 
 
 def art(images: Sequence[Path], eps: int, step_size: float, decay: float | None, marks: Sequence[int]) -> Iterator[Row]:
@@ -85,6 +104,13 @@ def speed(out: Path) -> Iterator[Row]:
     yield from art(VAL, 4, 1.0, 0.8, (10, 12, 14, 16, 18, 20))
 
 
+def throughput(out: Path) -> Iterator[Row]:
+    """Runs long enough to fill a GPU's batches."""
+    rows, seconds = _direct(out, YOLO, VAL, every=True, eps=4)
+    yield "direct, eps 4, each class on all photos", f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", seconds
+    yield from art(VAL[:48], 4, 1.0, 0.8, (12, 14))
+
+
 def art_tuning(out: Path) -> Iterator[Row]:
     for size in (0.5, 1.0, 2.0):
         for decay in (None, 0.5, 0.8):
@@ -131,6 +157,15 @@ def tfa(out: Path) -> Iterator[Row]:
         yield f"tfa, {preset}, eps {eps}", result, f"{seconds / sum(map(len, own)):.3f}"
 
 
+def eight_thousand(out: Path) -> Iterator[Row]:
+    """TFA's experiment: eight classes on 1,000 photos. The time includes the guides."""
+    folder, files = repeated(out / "photos", VAL, 1000), [out / f"{target}.h5" for target in CLASSES]
+    seconds = timed(lambda: [stages.attack(folder, _attention(out, own), output=f) for own, f in zip(CLASSES, files)])
+    rows = stages.evaluate(files)["results"]
+    result = f"anywhere {pooled(rows, 'success')}; placed {pooled(rows, 'placed')}"
+    yield "tfa, eps 16, 8,000 attacks", result, f"{seconds:.0f} in all"
+
+
 def universal(out: Path, method: str, eps: int) -> Iterator[Row]:
     files, seconds = [out / f"{target}.h5" for target in CLASSES], 0.0
     for target, file in zip(CLASSES, files):
@@ -156,4 +191,6 @@ JOBS = {
     "universal-16": partial(universal, method="direct", eps=16),
     "universal-8": partial(universal, method="direct", eps=8),
     "art-tuning": art_tuning,
+    "throughput": throughput,
+    "8000": eight_thousand,
 }

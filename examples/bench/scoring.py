@@ -1,6 +1,5 @@
 """Whole processes: `evaluate` against a plain predict loop, and peak memory."""
 
-import os
 import subprocess
 import sys
 import time
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from advtools import stages
-from bench.common import FIT, VAL, YOLO, Row, forget
+from bench.common import FIT, VAL, YOLO, Row, forget, repeated
 
 # The loop that a user would write: decode, letterbox, the fused torch model, NMS.
 PLAIN_LOOP = """
@@ -38,18 +37,10 @@ def _process(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, peak / 1024
 
 
-def _photos(folder: Path, count: int) -> Path:
-    """Real photos, repeated; a few bytes after each one's end keep any cache from seeing the repeats."""
-    folder.mkdir()
-    for number in range(count):
-        (folder / f"{number}.jpg").write_bytes((VAL + FIT)[number % len(VAL + FIT)].read_bytes() + os.urandom(8))
-    return folder
-
-
 def scoring(out: Path) -> Iterator[Row]:
     memory = {}
     for count in (100, 1000):
-        folder, file = _photos(out / str(count), count), out / f"{count}.h5"
+        folder, file = repeated(out / str(count), VAL + FIT, count), out / f"{count}.h5"
         forget()
         options = ("--model", YOLO, "--target", "cat", "--eps", 4, "--steps", 1)
         memory["attack", count] = _process("-m", "advtools", "attack", folder, *options, "-o", file)[1]
