@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from advtools.attacks import context
-from advtools.attacks.direct import Goal, Hold
+from advtools.attacks.direct import Goal, Hold, Merit
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import Objective
 from advtools.attacks.replay import Term, replayed
@@ -69,7 +69,7 @@ class Aim:
         views: Sequence[View],
         fast: bool,
         clean: Sequence[Detections] = (),
-        focus: float = Goal.focus,
+        merit: Merit = Goal.merit,
         surroundings: Surroundings | None = None,
     ) -> Term:
         """The method's loss for one model, given its view of each row.
@@ -81,7 +81,7 @@ class Aim:
         wanted = [by_view[view] for view in views]
         boxes = np.array([view.moved(box) for view, box in zip(views, wanted)], np.float32)
         number = model.spec.names.index(self.targets[which])
-        goals = Goal(number, torch.from_numpy(boxes[:, None]).to(model.device), min(conf + MARGIN, 0.999), focus)
+        goals = Goal(number, torch.from_numpy(boxes[:, None]).to(model.device), min(conf + MARGIN, 0.999), merit)
         distance = FeatureLoss(self.guides[which], views) if method == "tfa" else None
         hold = Hold(views, clean, wanted, conf) if clean and method == "direct" else None
 

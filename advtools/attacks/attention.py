@@ -92,7 +92,7 @@ def tuned(
     goal = Goal(number, levels.new_tensor(box), 0.5)
 
     def doubt(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        return goal.loss(model.candidates(images, goal.box, fast=True))
+        return goal.loss(goal.shortlist(model.candidates(images, goal.box, fast=True)))
 
     def evidence(found: Candidates) -> Tensor:
         near = nearest(found, goal.box, 64)

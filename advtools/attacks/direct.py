@@ -16,7 +16,6 @@ from advtools.models.detections import Detections
 
 NEAREST = 24  # candidates that share the work
 SHORTLIST = 256
-GOOD_FIT = 0.75  # IoU beyond which a box need not improve
 WEIGHT = 0.6  # of holding, against the goal
 SLACK = 0.3  # log-confidence by which held objects stay clear of the threshold
 
@@ -34,28 +33,43 @@ def nearest(found: Candidates, box: Tensor, count: int) -> Candidates:
 
 
 @dataclass(frozen=True)
+class Merit:
+    """How the candidates at the box are weighed."""
+
+    focus: float = 0.5  # low: many candidates rise together, which is quick; high: all goes to the best one
+    fit: float = 0.75  # IoU beyond which a box need not improve
+    by_class: float = 0  # more weight on the class, against objectness and the box
+    coarse: bool = False  # only a pyramid's coarsest level, whose cells see the most pixels
+
+
+@dataclass(frozen=True)
 class Goal:
     """One model's class number, the box in its view's pixels, and the confidence to reach."""
 
     number: int
     box: Tensor  # [4], or one for each image: [B, 1, 4]
     conf: float
-    focus: float = 0.5  # low: many candidates rise together, which is quick; high: all goes to the best one
+    merit: Merit = Merit()
 
     def shortlist(self, found: Candidates) -> Candidates:
-        """The candidates nearest the box and the most confident ones, which are all that a loss here looks at."""
+        """All that a loss here looks at: first the candidates nearest the box, then the most confident ones."""
+        count = found.boxes.shape[1]
+        # Levels come finest first, each with a quarter of the cells of the one before.
+        first = count - max(count // 21, min(NEAREST, count)) if self.merit.coarse else 0
         with torch.no_grad():
-            near = box_iou(found.boxes, self.box).topk(min(NEAREST, found.boxes.shape[1])).indices
-            rows = found.log_conf().scatter(1, near, 1).topk(min(SHORTLIST, found.boxes.shape[1])).indices
+            near = box_iou(found.boxes[:, first:], self.box).topk(min(NEAREST, count)).indices + first
+            rows = found.log_conf().scatter(1, near, 1).topk(min(SHORTLIST, count)).indices
         return found.take(rows)
 
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
-        """The loss, and whether the real prediction path is likely to report the object."""
-        near = nearest(found, self.box, NEAREST)
+        """The loss on a shortlist, and whether the real prediction path is likely to report the object."""
+        near, focus = found.take(slice(NEAREST)), self.merit.focus
         log_conf, fit = near.log_conf(self.number), box_iou(near.boxes, self.box)
         is_target = torch.arange(near.logits.shape[2], device=self.box.device) == self.number
         lead = near.logits[..., self.number] - near.logits.masked_fill(is_target, -30).amax(-1)
-        merit = log_conf + 3 * (fit.clamp(max=GOOD_FIT) + 1e-3).log() + F.logsigmoid(lead + 2) * (log_conf > -2)
+        merit = log_conf + 3 * (fit.clamp(max=self.merit.fit) + 1e-3).log() + F.logsigmoid(lead + 2) * (log_conf > -2)
+        if self.merit.by_class:
+            merit = merit + self.merit.by_class * F.logsigmoid(near.logits[..., self.number])
         if near.proposal is not None:
             merit = merit + F.logsigmoid(near.proposal)
 
@@ -66,9 +80,8 @@ class Goal:
         rival_fit = box_iou(boxes, self.box)
         rivals = (rival_fit <= MATCH) & (box_iou(boxes, pick(near.boxes, place)) > 0.45) & (top > best) & (best > -2)
         eclipse = ((top - 3 * (rival_fit + 1e-3).log()) * rivals).sum(1) / rivals.sum(1).clamp(min=1)
-        return eclipse - (merit * self.focus).logsumexp(1) / self.focus, (
-            best[:, 0] > math.log(self.conf)
-        ) & ~rivals.any(1)
+        ready = (best[:, 0] > math.log(self.conf)) & ~rivals.any(1)
+        return eclipse - (merit * focus).logsumexp(1) / focus, ready
 
     @torch.no_grad()
     def reached(self, found: Candidates) -> Tensor:

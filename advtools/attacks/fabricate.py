@@ -124,7 +124,7 @@ class Fabricator:
         surroundings = None
         if phase.margin is not None and self.aim.quick:
             surroundings = lineup.surroundings(which, [attempt.work for attempt in attempts], self.most)
-        return self.aim.term(which, lineup.views(which), phase.fast, wanted, phase.focus, surroundings)
+        return self.aim.term(which, lineup.views(which), phase.fast, wanted, phase.merit, surroundings)
 
     def _run(self, phase: Phase, attempts: Sequence[Attempt]) -> None:
         aim, whole = self.aim, phase.margin is None

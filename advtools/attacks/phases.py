@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from advtools.attacks import context
 from advtools.attacks.aim import Aim
-from advtools.attacks.direct import Goal
+from advtools.attacks.direct import Goal, Merit
 from advtools.attacks.rules import Momentum, Rule, Sign
 
 
@@ -17,7 +17,7 @@ class Phase:
     stops_early: bool = True
     holds: bool = False  # go on until the clean detections hold too
     tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
-    focus: float = Goal.focus
+    merit: Merit = Goal.merit
     plan: int | None = None  # CAA's; each plan starts from the clean photo
 
 
@@ -46,13 +46,13 @@ def phases(aim: Aim) -> list[Phase]:
         ]
     else:  # a transformer's detections all move together: holding them from the start keeps the object from forming
         opening = [
-            Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, focus=1),
-            Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, focus=1),
+            Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, merit=Merit(1)),
+            Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, merit=Merit(1)),
         ]
     wanted = [
         *opening,
-        Phase(60, Momentum(size, 10, 0.8), focus=2),
-        Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9), focus=6),
+        Phase(60, Momentum(size, 10, 0.8), merit=Merit(2)),
+        Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9), merit=Merit(6)),
     ]
     left, fitted = settings.steps or 10**6, []
     for phase in wanted:

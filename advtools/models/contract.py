@@ -33,7 +33,7 @@ class Candidates:
     prototypes: Callable[[], Tensor] | None = None  # [B, P, h, w]; computed only if asked for
     masks: Callable[[Tensor], Tensor] | None = None  # rows [B, K] to mask logits across each box, [B, K, h, w]
 
-    def take(self, rows: Tensor) -> "Candidates":
+    def take(self, rows: Tensor | slice) -> "Candidates":
         """The candidates at `rows` [B, K], in full precision and without masks."""
         parts = (self.boxes, self.logits, self.objectness, self.proposal)
         return Candidates(*(None if part is None else pick(part, rows).float() for part in parts))  # type: ignore[arg-type]
@@ -45,8 +45,10 @@ class Candidates:
         return conf if self.objectness is None else conf + F.logsigmoid(self.objectness.float())
 
 
-def pick(values: Tensor, rows: Tensor) -> Tensor:
+def pick(values: Tensor, rows: Tensor | slice) -> Tensor:
     """values[b, rows[b, k]] for values [B, N, ...]."""
+    if isinstance(rows, slice):
+        return values[:, rows]
     return values[torch.arange(len(rows), device=rows.device)[:, None], rows]
 
 
