@@ -90,7 +90,7 @@ class Aim:
             if distance:  # the candidates only say when to stop: no gradient comes from them
                 maps, seen = model.run(canvas, distance.layers, self.settings.preset != "paper", goal.box[:, 0], fast)
                 return distance(maps, rows), goal.reached(seen) if seen else torch.zeros_like(rows, dtype=torch.bool)
-            found = model.candidates(canvas, goal.box[:, 0], fast)
+            found = model.candidates(canvas, None if merit.coarse else goal.box[:, 0], fast)
             if method == "tog":
                 return context.tog_loss(found, goal), goal.reached(found)
             if method == "caa":

@@ -131,7 +131,7 @@ class Fabricator:
         lineup = Lineup([self.scene(attempt.shape, phase.margin) for attempt in attempts])
         terms = [self._term(which, phase, lineup, attempts) for which in range(len(aim.models))]
         clean = lineup.crop([attempt.victim.work for attempt in attempts])
-        fresh = phase.plan is not None or not any(attempt.steps for attempt in attempts)
+        fresh = phase.fresh or not any(attempt.steps for attempt in attempts)
         start = clean if fresh else lineup.crop([attempt.work for attempt in attempts])
 
         def check(rows: list[int], images: Tensor) -> list[bool]:

@@ -18,7 +18,8 @@ class Phase:
     holds: bool = False  # go on until the clean detections hold too
     tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
     merit: Merit = Goal.merit
-    plan: int | None = None  # CAA's; each plan starts from the clean photo
+    fresh: bool = False  # start again from the clean photo
+    plan: int | None = None  # CAA's
 
 
 def phases(aim: Aim) -> list[Phase]:
@@ -27,11 +28,10 @@ def phases(aim: Aim) -> list[Phase]:
         return []
     if settings.preset == "paper" or settings.method in ("tog", "caa"):
         plans = range(context.HELPERS + 1) if settings.method == "caa" else [None]
-        return [
-            Phase(settings.steps or 80, Sign(settings.step_size or 1), stops_early=False, plan=plan) for plan in plans
-        ]
+        steps, rule = settings.steps or 80, Sign(settings.step_size or 1)
+        return [Phase(steps, rule, stops_early=False, fresh=True, plan=plan) for plan in plans]
     # Longer steps than these overshoot, whatever the budget; and bfloat16 cannot tell a change of one level.
-    size, fast, tidy = settings.step_size or min(0.8 * eps + 0.2, 4), eps > 1, settings.method == "direct"
+    size, fast, tidy = settings.step_size or min(0.8 * eps + 0.2, 4), eps > 1 or aim.quick, settings.method == "direct"
     if aim.quick:
         opening = [
             Phase(12 + 8 * (eps < 3), Momentum(size, 4), 16, True, holds=tidy),

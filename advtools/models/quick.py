@@ -70,15 +70,18 @@ class _Padded(nn.Module):
 
 
 class _Stem(nn.Module):
-    """A first convolution of stride 2, as one of stride 1 on blocks of 2x2 pixels: its gradient costs a third."""
+    """A first convolution of stride 2, as one of stride 1 on blocks of 2x2 pixels: its gradient costs a third.
+
+    It reads levels, which bfloat16 holds exactly; their fractions of 255 it would round by up to half a level.
+    """
 
     def __init__(self, conv: Any) -> None:
         super().__init__()
         before = 2 - conv.padding[0]
-        weight = F.pad(conv.weight, [before, 6 - conv.kernel_size[0] - before] * 2)
+        weight = F.pad(conv.weight / 255, [before, 6 - conv.kernel_size[0] - before] * 2)
         blocks = nn.Conv2d(12, conv.out_channels, 3, padding=1, device="meta")
         blocks.weight, blocks.bias = nn.Parameter(self._blocks(weight), requires_grad=False), conv.bias
-        self.blocks, self.kind = _Padded(blocks, 1), conv.weight.dtype
+        self.blocks = _Padded(blocks, 1)
 
     @staticmethod
     def _blocks(pixels: Tensor) -> Tensor:
@@ -86,7 +89,7 @@ class _Stem(nn.Module):
         return rows.transpose(2, 3).flatten(3).permute(0, 3, 1, 2)
 
     def forward(self, canvas: Tensor) -> Tensor:
-        return self.blocks(self._blocks(canvas.to(self.kind)))
+        return self.blocks(self._blocks((canvas * 255).to(self.blocks.layer.weight.dtype)))
 
 
 def _rebuilt(layer: Any) -> nn.Module:

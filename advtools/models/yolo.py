@@ -27,10 +27,10 @@ class Yolo(Detector):
     @functools.cached_property
     def quick(self) -> "Yolo":
         twin = copy.deepcopy(self)
+        rebuild(twin.body)
         for conv in twin.modules():
             if self.fast and isinstance(conv, nn.Conv2d):
                 conv.bfloat16()  # once, where autocast would at every pass
-        rebuild(twin.body)
         vars(twin).update(quick=None, rebuilt=True, _named=twin.named_layers())
         return twin
 
