@@ -38,9 +38,8 @@ class Merit:
 
     focus: float = 0.5  # low: many candidates rise together, which is quick; high: all goes to the best one
     sharpening: float = 0  # what the focus gains for each unit of the best one's confidence
-    by_fit: float = 3
     fit: float = 0.75  # IoU beyond which a box need not improve
-    by_class: float = 0  # more weight on the class, against objectness and the box
+    by_fit: float = 3  # the weight of that IoU, against confidence
     coarse: bool = False  # only a pyramid's coarsest level, whose cells see the most pixels
 
 
@@ -65,13 +64,12 @@ class Goal:
 
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
         """The loss on a shortlist, and whether the real prediction path is likely to report the object."""
-        near, focus = found.take(slice(NEAREST)), self.merit.focus
+        near = found.take(slice(NEAREST))
         log_conf, fit = near.log_conf(self.number), box_iou(near.boxes, self.box)
         is_target = torch.arange(near.logits.shape[2], device=self.box.device) == self.number
         lead = near.logits[..., self.number] - near.logits.masked_fill(is_target, -30).amax(-1)
-        merit = log_conf + self.merit.by_fit * (fit.clamp(max=self.merit.fit) + 1e-3).log() + F.logsigmoid(lead + 2) * (log_conf > -2)
-        if self.merit.by_class:
-            merit = merit + self.merit.by_class * F.logsigmoid(near.logits[..., self.number])
+        merit = log_conf + self.merit.by_fit * (fit.clamp(max=self.merit.fit) + 1e-3).log()
+        merit = merit + F.logsigmoid(lead + 2) * (log_conf > -2)
         if near.proposal is not None:
             merit = merit + F.logsigmoid(near.proposal)
 
@@ -83,7 +81,7 @@ class Goal:
         rivals = (rival_fit <= MATCH) & (box_iou(boxes, pick(near.boxes, place)) > 0.45) & (top > best) & (best > -2)
         eclipse = ((top - 3 * (rival_fit + 1e-3).log()) * rivals).sum(1) / rivals.sum(1).clamp(min=1)
         ready = (best[:, 0] > math.log(self.conf)) & ~rivals.any(1)
-        focus = focus + self.merit.sharpening * log_conf.detach().amax(1).exp()
+        focus = self.merit.focus + self.merit.sharpening * log_conf.detach().amax(1).exp()
         return eclipse - (merit * focus[:, None]).logsumexp(1) / focus, ready
 
     @torch.no_grad()

@@ -30,33 +30,50 @@ def phases(aim: Aim) -> list[Phase]:
         plans = range(context.HELPERS + 1) if settings.method == "caa" else [None]
         steps, rule = settings.steps or 80, Sign(settings.step_size or 1)
         return [Phase(steps, rule, stops_early=False, fresh=True, plan=plan) for plan in plans]
-    # Longer steps than these overshoot, whatever the budget; and bfloat16 cannot tell a change of one level.
-    size, fast, tidy = settings.step_size or min(0.8 * eps + 0.2, 4), eps > 1 or aim.quick, settings.method == "direct"
-    if aim.quick:
-        opening = [
-            Phase(12 + 8 * (eps < 3), Momentum(size, 4), 16, True, holds=tidy),
-            Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
-            Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
-        ]
-    elif all(model.local for model in aim.models):
-        opening = [
-            Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False),
-            Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
-            Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
-        ]
-    else:  # a transformer's detections all move together: holding them from the start keeps the object from forming
-        opening = [
-            Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, merit=Merit(1)),
-            Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, merit=Merit(1)),
-        ]
-    wanted = [
-        *opening,
-        Phase(60, Momentum(size, 10, 0.8), merit=Merit(2)),
-        Phase(settings.steps or 120, Momentum(size / 3, 30, 0.9), merit=Merit(6)),
-    ]
+    size = settings.step_size or min(0.8 * eps + 0.2, 4)  # longer steps overshoot, whatever the budget
+    wanted = [*_opening(aim, size), *_last_resorts(aim, size)]
     left, fitted = settings.steps or 10**6, []
     for phase in wanted:
         if steps := min(phase.steps, left):
             fitted.append(replace(phase, steps=steps))
             left -= steps
     return fitted
+
+
+def _opening(aim: Aim, size: float) -> list[Phase]:
+    """What places the object on nearly all photos."""
+    eps, tidy = aim.settings.eps, aim.settings.method == "direct"
+    fast = eps > 1 or aim.quick  # only a quick network's bfloat16 can tell a change of one level
+    if not all(model.local for model in aim.models):
+        # A transformer's detections all move together: holding them from the start keeps the object from forming.
+        return [
+            Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, merit=Merit(1)),
+            Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, merit=Merit(1)),
+        ]
+    return [
+        Phase(12 + 8 * (eps < 3), Momentum(size, 4), 16, fast, holds=tidy)
+        if aim.quick
+        else Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False),
+        Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
+        Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
+    ]
+
+
+def _last_resorts(aim: Aim, size: float) -> list[Phase]:
+    """For the photos that are left. The last phase takes what `--steps` allows."""
+    if not (aim.quick and aim.settings.method == "direct"):
+        return [
+            Phase(60, Momentum(size, 10, 0.8), merit=Merit(2)),
+            Phase(aim.settings.steps or 120, Momentum(size / 3, 30, 0.9), merit=Merit(6)),
+        ]
+    # A stalled photo has backed the wrong candidate, so each restart favours others, and asks no more IoU than it must.
+    merit = Merit(0.3, sharpening=20, fit=0.56, by_fit=6, coarse=True)
+    restarts = [
+        (60, 25, merit),
+        (100, 25, replace(merit, coarse=False)),
+        (aim.settings.steps or 300, 50, replace(merit, focus=1, sharpening=0)),
+    ]
+    return [
+        Phase(steps, Momentum(0.7 * size, half_life, 0.8), fast=True, fresh=True, merit=own)
+        for steps, half_life, own in restarts
+    ]

@@ -1,5 +1,6 @@
 """A step's loss and gradient as one CUDA graph: a small network's kernels take longer to launch than to run."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 # From one model's canvases and their rows to each one's loss, and whether the goal seems reached.
 Term = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+PLAIN_STEPS = 3  # at each batch size: they warm it up, and a capture pays only where more steps follow
 MOST_PIXELS = 10_000_000  # a larger batch keeps the GPU busy by itself, and a graph would only hold on to its memory
 # Each GPU's capture stream and latest graph. The next takes over its memory, which is safe since outputs are copied.
 _latest: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
@@ -45,16 +47,16 @@ class _Replay(torch.autograd.Function):
 
 
 def replayed(term: Term) -> Term:
-    """For a term that never waits for the device. The first batch of each size runs plainly, and warms it up."""
-    graphs: dict[int, _Graph | None] = {}
+    """For a term that never waits for the device."""
+    graphs: dict[int, _Graph] = {}
+    met: Counter[int] = Counter()
 
     def replay(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        if not (canvas.is_cuda and canvas.requires_grad) or canvas[:, 0].numel() > MOST_PIXELS:
+        met[size := len(rows)] += canvas.is_cuda and canvas.requires_grad
+        if met[size] <= PLAIN_STEPS or not canvas.requires_grad or canvas[:, 0].numel() > MOST_PIXELS:
             return term(canvas, rows)
-        if len(rows) not in graphs:
-            graphs[len(rows)] = None
-            return term(canvas, rows)
-        graphs[len(rows)] = graphs[len(rows)] or _Graph(term, canvas, rows)
-        return _Replay.apply(canvas, rows, graphs[len(rows)])
+        if size not in graphs:
+            graphs[size] = _Graph(term, canvas, rows)
+        return _Replay.apply(canvas, rows, graphs[size])
 
     return replay

@@ -25,7 +25,6 @@ from bench.common import (
     YOLO,
     Row,
     pooled,
-    repeated,
     scenarios,
     share,
     side_effects,
@@ -34,20 +33,15 @@ from bench.common import (
 
 
 def _direct(
-    out: Path, model: str, images: Sequence[Path], corrupt: Sequence[str] = (), every: bool = False, **options: Any
+    out: Path, model: str, images: Sequence[Path], corrupt: Sequence[str] = (), **options: Any
 ) -> tuple[list[dict], str]:
-    """With `every`, each class attacks all the photos."""
     stages.attack(FIT[:1], model=model, target="cat", steps=1, output=out / "warm-up.h5")
     files, seconds = [], 0.0
     for target, box, own in scenarios(images):
         files.append(out / f"{target}.h5")
-        seconds += timed(
-            stages.attack, images if every else own, model=model, target=target, box=box, output=files[-1], **options
-        )
+        seconds += timed(stages.attack, own, model=model, target=target, box=box, output=files[-1], **options)
     rows = stages.evaluate(files, corrupt=corrupt)["results"]
-    return [
-        row for row in rows if row["corruption"] == (corrupt or ["none"])[0]
-    ], f"{seconds / len(images) / (len(CLASSES) if every else 1):.4f}"
+    return [row for row in rows if row["corruption"] == (corrupt or ["none"])[0]], f"{seconds / len(images):.3f}"
 
 
 def art(images: Sequence[Path], eps: int, step_size: float, decay: float | None, marks: Sequence[int]) -> Iterator[Row]:
@@ -104,13 +98,6 @@ def speed(out: Path) -> Iterator[Row]:
     yield from art(VAL, 4, 1.0, 0.8, (10, 12, 14, 16, 18, 20))
 
 
-def throughput(out: Path) -> Iterator[Row]:
-    """Runs long enough to fill a GPU's batches."""
-    rows, seconds = _direct(out, YOLO, VAL, every=True, eps=4)
-    yield "direct, eps 4, each class on all photos", f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", seconds
-    yield from art(VAL[:48], 4, 1.0, 0.8, (12, 14))
-
-
 def art_tuning(out: Path) -> Iterator[Row]:
     for size in (0.5, 1.0, 2.0):
         for decay in (None, 0.5, 0.8):
@@ -127,7 +114,7 @@ def detr(out: Path) -> Iterator[Row]:
     yield "direct on DETR-R50, eps 4", f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", seconds
 
 
-def _attention(out: Path, target: str) -> Path:
+def attention_file(out: Path, target: str) -> Path:
     stages.extract_features(ASSETS / f"data/guides/{target.replace(' ', '-')}.jpg", YOLO, output=out / "features.h5")
     stages.attention(out / "features.h5", target, output=out / f"{target}-attention.h5")
     return out / f"{target}-attention.h5"
@@ -138,7 +125,7 @@ def _by_class(rows: Sequence[dict]) -> str:
 
 
 def tfa(out: Path) -> Iterator[Row]:
-    guides = [_attention(out, target) for target in CLASSES]
+    guides = [attention_file(out, target) for target in CLASSES]
     stages.attack(FIT[:1], guides[0], steps=1, output=out / "warm-up.h5")
     # The slow settings take every n-th photo, each class other ones.
     for eps, preset, n in ((16, "tuned", 1), (16, "paper", 32), (4, "tuned", 4)):
@@ -157,20 +144,11 @@ def tfa(out: Path) -> Iterator[Row]:
         yield f"tfa, {preset}, eps {eps}", result, f"{seconds / sum(map(len, own)):.3f}"
 
 
-def eight_thousand(out: Path) -> Iterator[Row]:
-    """TFA's experiment: eight classes on 1,000 photos. The time includes the guides."""
-    folder, files = repeated(out / "photos", VAL, 1000), [out / f"{target}.h5" for target in CLASSES]
-    seconds = timed(lambda: [stages.attack(folder, _attention(out, own), output=f) for own, f in zip(CLASSES, files)])
-    rows = stages.evaluate(files)["results"]
-    result = f"anywhere {pooled(rows, 'success')}; placed {pooled(rows, 'placed')}"
-    yield "tfa, eps 16, 8,000 attacks", result, f"{seconds:.0f} in all"
-
-
 def universal(out: Path, method: str, eps: int) -> Iterator[Row]:
     files, seconds = [out / f"{target}.h5" for target in CLASSES], 0.0
     for target, file in zip(CLASSES, files):
         source: dict[str, Any] = (
-            {"attention": _attention(out, target)} if method == "tfa" else {"model": YOLO, "target": target}
+            {"attention": attention_file(out, target)} if method == "tfa" else {"model": YOLO, "target": target}
         )
         seconds += timed(stages.universal, FIT, eps=eps, output=file, **source)
     rows = stages.evaluate(files, images=VAL)["results"]
@@ -191,6 +169,4 @@ JOBS = {
     "universal-16": partial(universal, method="direct", eps=16),
     "universal-8": partial(universal, method="direct", eps=8),
     "art-tuning": art_tuning,
-    "throughput": throughput,
-    "8000": eight_thousand,
 }

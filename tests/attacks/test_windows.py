@@ -118,7 +118,7 @@ def test_a_batch_is_scored_as_its_photos_are(model, photos):
 @on_gpu
 def test_a_replayed_step_is_the_plain_one(model, photos, monkeypatch):
     step = stepper(model, photos)
-    replayed = [step(shift) for shift in range(1, 5)]
+    replayed = [step(shift) for shift in range(1, replay.PLAIN_STEPS + 4)]
     assert replay._latest
     monkeypatch.setattr(replay, "MOST_PIXELS", 0)
     for shift, (losses, moves) in enumerate(replayed, 1):
