@@ -11,9 +11,11 @@ from advtools.attacks import replay
 from advtools.attacks.aim import Aim
 from advtools.attacks.fabricate import Fabricator
 from advtools.attacks.lineup import Lineup
+from advtools.attacks.phases import phases
 from advtools.attacks.rules import Momentum
 from advtools.models.load import load
 from advtools.models.locate import locate
+from advtools.models.quick import rebuild
 from advtools.settings import Fabrication
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -52,6 +54,23 @@ def test_the_rebuilt_network_gives_the_same_candidates(model, photos):
     torch.testing.assert_close(quick.log_conf(), plain.log_conf(), atol=1e-2, rtol=0)
     near = model.candidates(canvas, canvas.new_tensor([10, 10, 90, 90]), fast=True)
     torch.testing.assert_close(near.log_conf().topk(30).values, plain.log_conf().topk(30).values, atol=1e-2, rtol=0)
+
+
+def test_bfloat16_tells_every_level_apart():
+    conv = torch.nn.Conv2d(3, 1, 6, 2, 2, bias=False).requires_grad_(False)
+    conv.weight.zero_()[0, 0, 2, 2] = 255
+    rebuild(body := torch.nn.Sequential(conv))
+    levels = torch.arange(256.0)
+    assert body.bfloat16()((levels / 255).view(-1, 1, 1, 1).expand(-1, 3, 2, 2)).flatten().tolist() == levels.tolist()
+
+
+@pytest.mark.parametrize("steps", [1, 71, 200, 1000])
+@pytest.mark.parametrize("method", ["direct", "tfa"])
+def test_the_phases_take_the_steps_allowed(model, method, steps):
+    planned = phases(Aim(Fabrication(method=method, eps=1, steps=steps), [model], ["person"]))
+    assert sum(phase.steps for phase in planned) == steps
+    # TFA's loss is the same in every phase, so a restart would only repeat itself.
+    assert any(phase.fresh for phase in planned) == (method == "direct" and steps > 70)
 
 
 def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photos):

@@ -29,6 +29,16 @@ def test_people_vanish_and_the_clean_control_does_not(made):
     assert compressed["box_ap"]["clean"] > 50
 
 
+def test_more_steps_go_only_to_people_who_are_still_seen(made, tmp_path):
+    def steps(name, **options):
+        with store.read(stages.eot_attack(made.styled, MODEL, tmp_path / name, **options)) as reader:
+            return [entry.info["steps"] for entry in reader.entries]
+
+    assert steps("stalled.h5", step_size=1e-3) == [90, 90, 0]
+    assert steps("capped.h5", step_size=1e-3, steps=3) == [3, 3, 0]
+    assert steps("hidden.h5", class_weight=100, ssim_weight=0) == [60, 60, 0]
+
+
 @settings(max_examples=8)
 @given(st.integers(1, 300), st.integers(1, 300), st.floats(0, 1), st.sampled_from(["tuned", "paper"]))
 def test_pixels_outside_the_mask_stay_identical(tmp_path_factory, height, width, share, preset):
