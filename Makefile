@@ -14,8 +14,9 @@ $(VENV)/installed: pyproject.toml
 demo: install
 	PATH="$(abspath $(BIN)):$$PATH" bash examples/demo.sh out/demo
 
+# Two processes share the cores, so idle threads must not spin.
 test: install
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: install
 	$(BIN)/pytest -q -m slow
