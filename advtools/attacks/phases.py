@@ -12,7 +12,7 @@ from advtools.attacks.rules import Momentum, Rule, Sign
 class Phase:
     steps: int
     rule: Rule
-    margin: float | None = None  # attack only this many canvas pixels around the box; such a phase proves nothing
+    margin: float | None = None  # attack only this many canvas pixels around the box
     fast: bool = False
     stops_early: bool = True
     holds: bool = False  # go on until the clean detections hold too

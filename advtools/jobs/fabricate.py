@@ -139,8 +139,9 @@ def default_batches(aim: Aim) -> tuple[int, int]:
     on_gpu = aim.models[0].device.type == "cuda"
     if not all(model.small for model in aim.models):
         return (8, 8) if on_gpu else (1, 1)
-    windows, whole = (128, 64) if on_gpu else (4, 1)
-    return (windows, whole) if aim.quick else (max(4, whole), max(4, whole))
+    if not aim.quick:
+        return (64, 64) if on_gpu else (4, 4)
+    return (128, 64) if on_gpu else (4, 1)
 
 
 def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:

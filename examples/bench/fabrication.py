@@ -16,20 +16,7 @@ from advtools.models.detections import in_pixels
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.scoring import predictor
-from bench.common import (
-    ASSETS,
-    CLASSES,
-    DETR,
-    FIT,
-    VAL,
-    YOLO,
-    Row,
-    pooled,
-    scenarios,
-    share,
-    side_effects,
-    timed,
-)
+from bench.common import ASSETS, CLASSES, DETR, FIT, VAL, YOLO, Row, pooled, scenarios, share, side_effects, timed
 
 
 def _direct(
