@@ -27,7 +27,6 @@ from advtools.transforms.adaptive import through
 from advtools.transforms.corruptions import Corruption
 
 MARGIN = 0.02  # confidence above the threshold, so that other runtimes and other hardware agree
-EASE = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
 
 
 @dataclass(frozen=True)
@@ -96,11 +95,7 @@ class Aim:
             if method == "caa":
                 own = rows.tolist()
                 return context.plan_loss(found, [views[i] for i in own], [clean[i] for i in own]), goal.reached(found)
-            loss, ready = goal.loss(found := goal.shortlist(found))
-            if hold:
-                damage, intact = hold.loss(found, rows, goal)
-                return torch.where(ready, loss * EASE, loss) + damage, ready & intact
-            return loss, ready
+            return hold.loss(goal.shortlist(found), rows, goal) if hold else goal.loss(goal.shortlist(found))
 
         def surrounded(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             with surroundings.around(rows) if surroundings else nullcontext():

@@ -41,6 +41,7 @@ class Merit:
     fit: float = 0.75  # IoU beyond which a box need not improve
     by_fit: float = 3  # the weight of that IoU, against confidence
     coarse: bool = False  # only a pyramid's coarsest level, whose cells see the most pixels
+    ease: float = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
 
 
 @dataclass(frozen=True)
@@ -99,18 +100,22 @@ class Hold:
         names, size = views[0].model.spec.names, (len(views), max(map(len, clean)) + 1)  # no dimension may be empty
         boxes, numbers, needed = np.zeros((*size, 4), np.float32), np.zeros(size, np.int64), np.zeros(size, bool)
         for row, (view, own, box) in enumerate(zip(views, clean, wanted)):
-            moved = boxes[row, : len(own)] = view.moved(own.boxes)
+            boxes[row, : len(own)] = view.moved(own.boxes)
             numbers[row, : len(own)] = [names.index(label) for label in own.labels]
-            # An object is reported from its middle, which a window may not hold.
-            middles = (moved[:, :2] + moved[:, 2:]) / 2
-            needed[row, : len(own)] = outside(own, box) & ((middles >= 0) & (middles <= view.size)).all(1)
-        self.boxes, self.numbers, self.needed = (
-            torch.from_numpy(part).to(views[0].model.device) for part in (boxes, numbers, needed)
+            needed[row, : len(own)] = outside(own, box) & view.holds(own.boxes)
+        aimed = np.array([view.holds(box) for view, box in zip(views, wanted)])
+        self.boxes, self.numbers, self.needed, self.aimed = (
+            torch.from_numpy(part).to(views[0].model.device) for part in (boxes, numbers, needed, aimed)
         )
         self.bar = math.log(conf)
 
     def loss(self, found: Candidates, rows: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
-        """The loss on a shortlist, and whether all seems to hold."""
+        """The goal's loss on a shortlist with this one added, and whether it seems reached while all else holds."""
+        (loss, ready), aimed = goal.loss(found), self.aimed[rows]
+        damage, intact = self._damage(found, rows, goal)
+        return torch.where(ready, loss * goal.merit.ease, loss) * aimed + damage, (ready | ~aimed) & intact
+
+    def _damage(self, found: Candidates, rows: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         boxes, numbers, bar = self.boxes[rows], self.numbers[rows], self.bar
         fit = box_iou(found.boxes[:, :, None], boxes[:, None])  # [B, candidates, objects]
         log_conf = found.log_conf()

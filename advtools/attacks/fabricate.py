@@ -10,16 +10,16 @@ from torch import Tensor
 from advtools.attacks.aim import MARGIN, Aim
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import State, optimise, rows_of
-from advtools.attacks.phases import Phase, phases
+from advtools.attacks.phases import SPOT, Phase, phases
 from advtools.attacks.replay import Term
 from advtools.attacks.spaces import Ball
-from advtools.attacks.view import Scene, Victim, View, around, centred
+from advtools.attacks.view import Scene, Victim, around, centred
 from advtools.batching import grouped
 from advtools.files.images import Shape
 from advtools.files.pattern import SIDE
-from advtools.metrics.success import judge, shown
+from advtools.metrics.success import disturbed, shown
 from advtools.models.detections import Detections, in_fractions, in_pixels
-from advtools.models.predictor import Predictor
+from advtools.models.predictor import Maps, Predictor
 from advtools.transforms.corruptions import Corruption
 
 
@@ -30,11 +30,13 @@ class Attempt:
     victim: Victim
     rng: np.random.Generator
     clean: Sequence[Detections]  # by model
+    maps: list[Maps]  # by model: of the photo as it was last checked
     work: np.ndarray
     steps: int = 0
     gradient: bool = True
     rank: tuple[int, int] = (-1, 0)  # of `photo`: 0 failed, 1 anywhere, 2 placed; then minus the objects disturbed
     photo: np.ndarray = field(init=False)  # the best that the real prediction path has seen
+    amiss: np.ndarray = field(init=False)  # a box that the last check found wrong, in fractions
 
     @property
     def shape(self) -> Shape:
@@ -42,6 +44,9 @@ class Attempt:
 
     def finished(self, tidy: bool) -> bool:
         return self.rank >= (2, 0) if tidy else self.rank[0] == 2
+
+    def needs(self, phase: Phase) -> bool:
+        return not self.finished(phase.tidies) and (self.finished(False) or not phase.placed_only)
 
 
 class Fabricator:
@@ -53,14 +58,19 @@ class Fabricator:
         self.scene, self.box = lru_cache(256)(self._scene), lru_cache(256)(self._box)
 
     def __call__(
-        self, photos: Sequence[np.ndarray], clean: Sequence[Sequence[Detections]], rngs: Sequence[np.random.Generator]
+        self,
+        photos: Sequence[np.ndarray],
+        surveys: Sequence[Sequence[tuple[Detections, Maps]]],
+        rngs: Sequence[np.random.Generator],
     ) -> list[Attempt]:
-        """Attack photos, given each model's detections on each."""
-        victims = [Victim.of(photo, self.aim.models) for photo in photos]
-        attempts = [Attempt(victim, rng, found, victim.work) for victim, rng, found in zip(victims, rngs, clean)]
+        """Attack photos, given each model's survey of each."""
+        attempts = []
+        for photo, rng, own in zip(photos, rngs, surveys):
+            victim, clean = Victim.of(photo, self.aim.models), [found.above(self.aim.settings.conf) for found, _ in own]
+            attempts.append(Attempt(victim, rng, clean, [maps for _, maps in own], victim.work))
         for phase in self.phases:
-            for batch in self._batches(phase, [attempt for attempt in attempts if not attempt.finished(phase.tidies)]):
-                self._run(phase, batch)
+            for batch in self._batches(phase, [attempt for attempt in attempts if attempt.needs(phase)]):
+                self._run(phase, *zip(*batch))
         if not self.phases:
             for attempt in attempts:
                 attempt.photo = noisy(attempt.victim.photo, self.aim.settings.eps, attempt.rng)
@@ -78,34 +88,41 @@ class Fabricator:
             return Scene(aim.models, shape)
         if not aim.quick:
             return Scene(aim.models, shape, around(aim.box(shape), margin))
-        # Measured on a square photo, so that the window is of one size on photos of all shapes.
-        square = aim.box((SIDE, SIDE))
-        return Scene(aim.models, shape, centred(aim.box(shape), (square[2:] - square[:2] + 2 * margin) / SIDE))
+        # Measured on a typical photo, so that the window is of one size on all. A step costs what its window
+        # covers, but a small window takes more steps, so each side is drawn towards the best all-round length.
+        typical = aim.box((SIDE * 3 // 4, SIDE))
+        sides = (typical[2:] - typical[:2] + 2 * margin + SPOT) / 2
+        return Scene(aim.models, shape, centred(aim.box(shape), sides / SIDE))
 
-    def _batches(self, phase: Phase, attempts: Sequence[Attempt]) -> list[Sequence[Attempt]]:
-        def views(attempt: Attempt) -> list[View]:
-            return self.scene(attempt.shape, phase.margin).views
+    def _spot(self, attempt: Attempt) -> Scene:
+        window = centred(in_pixels(attempt.amiss, attempt.shape), np.full(2, SPOT / SIDE))
+        return Scene(self.aim.models, attempt.shape, window)
 
-        def alike(attempt: Attempt) -> Hashable:
-            return tuple(view.size for view in views(attempt)) if self.aim.quick else attempt.shape
+    def _batches(self, phase: Phase, attempts: Sequence[Attempt]) -> list[Sequence[tuple[Attempt, Scene]]]:
+        def alike(row: tuple[Attempt, Scene]) -> Hashable:
+            return tuple(view.size for view in row[1].views) if self.aim.quick else row[1].shape
 
-        ordered = sorted(attempts, key=lambda a: ([(v.frame.canvas, v.window.tolist()) for v in views(a)], a.shape))
-        return grouped(ordered, alike, self.most if phase.margin is None else len(attempts))
+        rows = [(a, self._spot(a) if phase.spot else self.scene(a.shape, phase.margin)) for a in attempts]
+        rows.sort(key=lambda row: ([(v.frame.canvas, v.window.tolist()) for v in row[1].views], row[1].shape))
+        return grouped(rows, alike, self.most if phase.whole else len(attempts))
 
     def _referee(self, attempts: Sequence[Attempt], works: Sequence[np.ndarray]) -> None:
         """Score 8-bit photos on the real prediction path, and keep each that is its attempt's best so far."""
         photos, conf = [a.victim.enlarged(work) for a, work in zip(attempts, works)], self.aim.settings.conf
-        ranks: list[list[tuple[int, int]]] = [[] for _ in attempts]
+        levels: list[list[int]] = [[] for _ in attempts]
+        harms: list[list[np.ndarray]] = [[] for _ in attempts]
         for condition in self.conditions:
             seen = [condition(photo, attempt.rng) for attempt, photo in zip(attempts, photos)]
             for which, (predictor, target) in enumerate(zip(self.predictors, self.aim.targets)):
-                for own, attempt, found in zip(ranks, attempts, predictor.detect_all(seen, conf)):
+                for level, harm, attempt, (found, maps) in zip(levels, harms, attempts, predictor.survey(seen, conf)):
                     box = in_pixels(self.box(attempt.shape), attempt.victim.photo.shape)
-                    verdict = judge(attempt.clean[which], found, target, box)
-                    disturbed = verdict.lost_outside + verdict.extra if condition is self.conditions[-1] else 0
-                    own.append((sum(shown(found.above(conf + MARGIN / 4), target, box)), -disturbed))
-        for own, attempt, photo in zip(ranks, attempts, photos):
-            if (rank := (min(level for level, _ in own), sum(harm for _, harm in own))) >= attempt.rank:
+                    level.append(sum(shown(found.above(conf + MARGIN / 4), target, box)))
+                    if condition is self.conditions[-1]:
+                        harm.extend(disturbed(attempt.clean[which], found, target, box))
+                        attempt.maps[which] = maps
+        for level, harm, attempt, photo in zip(levels, harms, attempts, photos):
+            attempt.amiss = in_fractions(harm[0], photo.shape) if harm and min(level) == 2 else self.box(attempt.shape)
+            if (rank := (min(level), -len(harm))) >= attempt.rank:
                 attempt.rank, attempt.photo = rank, photo
 
     def _wanted(self, which: int, phase: Phase, attempt: Attempt) -> Detections:
@@ -122,13 +139,12 @@ class Fabricator:
     def _term(self, which: int, phase: Phase, lineup: Lineup, attempts: Sequence[Attempt]) -> Term:
         wanted = [self._wanted(which, phase, attempt) for attempt in attempts if phase.holds or phase.plan is not None]
         surroundings = None
-        if phase.margin is not None and self.aim.quick:
-            surroundings = lineup.surroundings(which, [attempt.work for attempt in attempts], self.most)
+        if self.aim.quick and not phase.whole:
+            surroundings = lineup.surroundings(which, [attempt.maps[which] for attempt in attempts])
         return self.aim.term(which, lineup.views(which), phase.fast, wanted, phase.merit, surroundings)
 
-    def _run(self, phase: Phase, attempts: Sequence[Attempt]) -> None:
-        aim, whole = self.aim, phase.margin is None
-        lineup = Lineup([self.scene(attempt.shape, phase.margin) for attempt in attempts])
+    def _run(self, phase: Phase, attempts: Sequence[Attempt], scenes: Sequence[Scene]) -> None:
+        aim, whole, lineup = self.aim, phase.whole, Lineup(scenes)
         terms = [self._term(which, phase, lineup, attempts) for which in range(len(aim.models))]
         clean = lineup.crop([attempt.victim.work for attempt in attempts])
         fresh = phase.fresh or not any(attempt.steps for attempt in attempts)

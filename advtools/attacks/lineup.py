@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from advtools.attacks.view import Scene, View, as_bytes, as_levels, slices
-from advtools.models.contract import filled
+from advtools.models.predictor import Maps
 from advtools.models.quick import Surroundings
 
 
@@ -46,18 +45,7 @@ class Lineup:
             parts.append((self.scenes[own[0]], own, F.pad(part, cuts) if any(cuts) else part))
         return parts
 
-    @torch.no_grad()
-    def surroundings(self, which: int, photos: Sequence[np.ndarray], most: int) -> Surroundings:
-        """One model's features around each row's window on its clean photo, from passes over `most` photos."""
-        found, views = Surroundings(), self.views(which)
-        model = views[0].model
-        assert model.quick is not None
-        for (_, window), group in groupby(
-            zip(views, photos), lambda pair: (pair[0].frame.canvas, pair[0].window.tolist())
-        ):
-            own = [photo for _, photo in group]
-            for part in (own[first : first + most] for first in range(0, len(own), most)):
-                canvas = filled(model.canvases(part), model)
-                with found.recording(canvas.shape[3], window, len(part)), model.precision():
-                    model.quick.head_inputs(canvas)
-        return found
+    def surroundings(self, which: int, maps: Sequence[Maps]) -> Surroundings:
+        """One model's features around each row's window, from its maps of the whole photos."""
+        views = self.views(which)
+        return Surroundings(maps, [view.frame.canvas[1] for view in views], [view.window.tolist() for view in views])

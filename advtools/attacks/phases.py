@@ -7,6 +7,8 @@ from advtools.attacks.aim import Aim
 from advtools.attacks.direct import Goal, Merit
 from advtools.attacks.rules import Momentum, Rule, Sign
 
+SPOT = 160  # canvas pixels: the side of a mending window
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -17,9 +19,15 @@ class Phase:
     stops_early: bool = True
     holds: bool = False  # go on until the clean detections hold too
     tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
+    placed_only: bool = False  # and no others
+    spot: bool = False  # attack only a square on what the last check found amiss
     merit: Merit = Goal.merit
     fresh: bool = False  # start again from the clean photo
     plan: int | None = None  # CAA's
+
+    @property
+    def whole(self) -> bool:
+        return self.margin is None and not self.spot
 
 
 def phases(aim: Aim) -> list[Phase]:
@@ -50,13 +58,23 @@ def _opening(aim: Aim, size: float) -> list[Phase]:
             Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, merit=Merit(1)),
             Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, merit=Merit(1)),
         ]
-    return [
-        Phase(12 + 8 * (eps < 3), Momentum(size, 4), 16, fast, holds=tidy)
-        if aim.quick
-        else Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False),
+    whole = [
         Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
         Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
     ]
+    if not aim.quick:
+        return [Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False), *whole]
+    window = Phase(12 + 8 * (eps < 3), Momentum(size, 4.5, 0.4, 3), 16, fast, holds=tidy, merit=Merit(0.3))
+    # Real compression would wipe out changes as slight as a mending step's.
+    mends = tidy and not (aim.settings.defences or aim.settings.eot)
+    return [window, *_mending(size) * mends, *whole]
+
+
+def _mending(size: float) -> list[Phase]:
+    """A real object comes back for a level or two on the pixels that matter most to it; more would disturb others."""
+    mend = Phase(4, Momentum(size, 8, sharpness=0.12 / size), fast=True, holds=True, tidies=True, merit=Merit(ease=1))
+    spot = replace(mend, rule=Momentum(size, 8, sharpness=0.25 / size), spot=True)
+    return [spot, spot, replace(mend, placed_only=True)]
 
 
 def _last_resorts(aim: Aim, size: float) -> list[Phase]:

@@ -69,6 +69,12 @@ class View:
         """Boxes on the photo, in the window's pixels."""
         return self.frame.to_canvas(boxes) - self.window[[0, 1, 0, 1]]
 
+    def holds(self, boxes: np.ndarray) -> np.ndarray:
+        """Whether the window can report these boxes on the photo: an object is reported from its middle."""
+        moved = self.moved(boxes)
+        middles = (moved[..., :2] + moved[..., 2:]) / 2
+        return ((middles >= 0) & (middles <= self.size)).all(-1)
+
     def boxes(self, boxes: np.ndarray) -> Tensor:
         return torch.tensor(self.moved(boxes), dtype=torch.float, device=self.model.device)
 

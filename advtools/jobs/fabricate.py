@@ -14,6 +14,7 @@ from advtools.attacks.aim import Aim
 from advtools.attacks.context import Statistics
 from advtools.attacks.fabricate import Fabricator, noisy
 from advtools.attacks.loop import State
+from advtools.attacks.phases import phases
 from advtools.attacks.tfa import Guide
 from advtools.attacks.universal import Universal
 from advtools.errors import InputError
@@ -141,7 +142,7 @@ def default_batches(aim: Aim) -> tuple[int, int]:
         return (8, 8) if on_gpu else (1, 1)
     if not aim.quick:
         return (64, 64) if on_gpu else (4, 4)
-    return (128, 64) if on_gpu else (4, 1)
+    return (128, 64) if on_gpu else (10, 1)
 
 
 def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:
@@ -152,7 +153,8 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
         threads = max(1, torch.get_num_threads() // workers)
         # On a GPU torch checks a whole batch at once, where ONNX Runtime would plan anew for each photo's shape.
         backend = runtime.backend or ("torch" if run.aim.models[0].device.type == "cuda" else "onnx")
-        scorers = [Scorer(ref, backend, runtime.device, threads) for ref in run.refs]
+        maps = run.aim.quick and not all(phase.whole for phase in phases(run.aim))
+        scorers = [Scorer(ref, backend, runtime.device, threads, maps) for ref in run.refs]
         size, most = (runtime.batch_size,) * 2 if runtime.batch_size else default_batches(run.aim)
         fabricate = Fabricator(run.aim, [scorer.predictor for scorer in scorers], most)
 
@@ -161,10 +163,9 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
 
         def work(items: list[Item], pixels: list[np.ndarray]) -> list[Item]:
             hashes = [item.info["sha256"] for item in items]
-            by_model = [scorer.clean_all(hashes, pixels, settings.conf) for scorer in scorers]
-            clean = [[found.above(settings.conf) for found in own] for own in zip(*by_model)]
+            surveys = list(zip(*(scorer.survey(hashes, pixels, settings.conf) for scorer in scorers)))
             results = []
-            for item, attempt in zip(items, fabricate(pixels, clean, [item.rng(settings.seed) for item in items])):
+            for item, attempt in zip(items, fabricate(pixels, surveys, [item.rng(settings.seed) for item in items])):
                 if not attempt.gradient:
                     log.warning("%s: the gradient is zero or not finite, so a failure proves nothing", item.name)
                 info = {

@@ -60,10 +60,22 @@ def shown(found: Detections, target: str, box: np.ndarray) -> tuple[bool, bool]:
     return bool(len(own)), bool((iou(own, box[None]) > MATCH).any())
 
 
-def judge(clean: Detections, attacked: Detections, target: str, box: np.ndarray) -> Fabricated:
-    wanted = attacked.is_a(target)
+def _changes(clean: Detections, attacked: Detections, target: str, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which clean objects are lost, and which attacked ones are new but for the one asked for."""
     kept, old = matched(clean, attacked)
-    asked_for = bool((wanted & ~old).any())
-    away = outside(clean, box)
-    counts = (len(clean), (~kept).sum(), away.sum(), (away & ~kept).sum(), (~old).sum() - asked_for)
+    extra = ~old
+    if len(asked_for := np.flatnonzero(attacked.is_a(target) & extra)):
+        extra[asked_for[iou(attacked.boxes[asked_for], box[None]).argmax()]] = False
+    return ~kept, extra
+
+
+def disturbed(clean: Detections, attacked: Detections, target: str, box: np.ndarray) -> np.ndarray:
+    """The boxes of the objects lost outside `box`, and of the extra ones."""
+    lost, extra = _changes(clean, attacked, target, box)
+    return np.r_[clean.boxes[lost & outside(clean, box)], attacked.boxes[extra]]
+
+
+def judge(clean: Detections, attacked: Detections, target: str, box: np.ndarray) -> Fabricated:
+    (lost, extra), away = _changes(clean, attacked, target, box), outside(clean, box)
+    counts = (len(clean), lost.sum(), away.sum(), (away & lost).sum(), extra.sum())
     return Fabricated(*shown(attacked, target, box), *map(int, counts))

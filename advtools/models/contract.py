@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from advtools.errors import InputError
 from advtools.models.predictor import Predictor
-from advtools.models.quick import windowed
+from advtools.models.quick import inputs_of, windowed
 from advtools.models.spec import Spec
 
 MASK_SIDE = 14
@@ -157,6 +157,10 @@ class Detector(nn.Module):
         """A copy that `quick.rebuild` has been through, for the passes that may be `fast`; or None."""
         return None
 
+    def surrounded(self) -> list[nn.Module]:
+        """The layers that, in the `quick` copy, see the whole photo's features beyond the edge of a window."""
+        return []
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters(), torch.empty(0)).device
@@ -219,19 +223,26 @@ class Detector(nn.Module):
     def _named(self) -> dict[str, nn.Module]:
         return self.named_layers()
 
-    def predictor(self) -> Predictor:
+    def predictor(self, maps: bool = False) -> Predictor:
+        layers = self.surrounded() if maps else []
+
         @torch.no_grad()
         @self.exact()
-        def graph(canvas: np.ndarray, conf: float) -> list[np.ndarray]:
+        def graph(canvas: np.ndarray, conf: float) -> list[Any]:
             tensor = torch.from_numpy(canvas).to(self.device, memory_format=torch.channels_last)
-            return [output.cpu().numpy() for output in self.select(tensor, tensor.new_tensor(conf))]
+            with inputs_of(layers) as seen:
+                outputs = self.select(tensor, tensor.new_tensor(conf))
+            return [*(output.cpu().numpy() for output in outputs), *[[own[0] for own in seen]] * maps]
 
         @torch.no_grad()
         @self.exact()
-        def batch(photos: Sequence[np.ndarray], conf: float) -> list[list[np.ndarray]]:
-            return self.select_all(canvases := self.canvases(photos), canvases.new_tensor(conf))
+        def batch(photos: Sequence[np.ndarray], conf: float) -> list[list[Any]]:
+            with inputs_of(layers) as seen:
+                found = self.select_all(canvases := self.canvases(photos), canvases.new_tensor(conf))
+            return [[*outputs, own] for outputs, *own in zip(found, *seen)]
 
-        return Predictor(self.spec, graph, f"torch {self.device.type}", batch if self.device.type == "cuda" else None)
+        on_gpu = self.device.type == "cuda"
+        return Predictor(self.spec, graph, f"torch {self.device.type}", batch if on_gpu else None, maps)
 
     @contextlib.contextmanager
     def exact(self) -> Iterator[None]:

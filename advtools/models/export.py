@@ -11,24 +11,29 @@ from torch import Tensor, nn
 
 from advtools.errors import AdvtoolsError, reason
 from advtools.files import images
-from advtools.files.disk import atomic
+from advtools.files.disk import atomic, write_bytes
 from advtools.models.contract import Detector
 from advtools.models.detections import iou
 from advtools.models.predictor import Graph
-from advtools.models.session import Session
+from advtools.models.quick import inputs_of
+from advtools.models.session import Session, with_maps
 
 
 class _Scored(nn.Module):
     def __init__(self, model: Detector) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.maps = model, 0
 
     def forward(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
-        return self.model.exported(canvas, conf)
+        with inputs_of(self.model.surrounded()) as maps:
+            outputs = self.model.exported(canvas, conf)
+        self.maps = len(maps)
+        return (*outputs, *maps)
 
 
 def export(model: Detector, path: Path) -> None:
-    resize = model.spec.resize
+    """A model with `surrounded` layers gets a second file, which gives their inputs too."""
+    resize, scored = model.spec.resize, _Scored(model).eval()
     # A portrait and a landscape photo, so that a size fixed by tracing is caught.
     canvases = [resize.canvas(images.decode(photo.read_bytes()))[0] for photo in images.sample_photos()]
     axes = {} if resize.mode == "stretch" else {"canvas": {2: "height", 3: "width"}}
@@ -36,15 +41,17 @@ def export(model: Detector, path: Path) -> None:
         with atomic(path) as scratch, warnings.catch_warnings(action="ignore"), torch.no_grad():
             example = (torch.from_numpy(canvases[0]), torch.tensor(0.01))
             names = ["canvas", "conf"]
-            torch.onnx.export(
-                _Scored(model).eval(), example, scratch, input_names=names, dynamic_axes=axes, dynamo=False
-            )
+            torch.onnx.export(scored, example, scratch, input_names=names, dynamic_axes=axes, dynamo=False)
             graph = onnx.load(scratch, "protobuf")
-            onnx.helper.set_model_props(graph, {"advtools": json.dumps(model.spec.to_json())})
+            onnx.helper.set_model_props(graph, {"advtools": json.dumps(model.spec.to_json()), "maps": str(scored.maps)})
+            whole = graph.SerializeToString() if scored.maps else b""
+            del graph.graph.output[len(graph.graph.output) - scored.maps :]
             onnx.save(graph, scratch, "protobuf")
             session = Session(scratch, "cpu")
             for canvas in canvases:
                 compare(model.predictor().graph, session.scored, canvas)
+            if whole:
+                write_bytes(with_maps(path), whole)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # the exporter and the runtime have many kinds

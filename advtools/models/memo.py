@@ -12,6 +12,7 @@ from advtools.files.disk import cache_dir, digest
 from advtools.models import scoring
 from advtools.models.detections import Detections
 from advtools.models.locate import ModelRef
+from advtools.models.predictor import Maps
 from advtools.settings import Backend
 
 FLOOR = 0.05  # the least confidence that AP counts, as in YOLACT and torchvision
@@ -20,8 +21,10 @@ FLOOR = 0.05  # the least confidence that AP counts, as in YOLACT and torchvisio
 class Scorer:
     """A model's predictor, with that memory. The memory only saves time, so a busy or broken one is passed over."""
 
-    def __init__(self, ref: ModelRef, backend: Backend = "onnx", device: str = "auto", threads: int = 0) -> None:
-        self.ref, self.predictor = ref, scoring.predictor(ref, backend, device, threads)
+    def __init__(
+        self, ref: ModelRef, backend: Backend = "onnx", device: str = "auto", threads: int = 0, maps: bool = False
+    ) -> None:
+        self.ref, self.predictor = ref, scoring.predictor(ref, backend, device, threads, maps)
         self.key = digest([ref.key, scoring.code_key(), self.predictor.provider])
         self.lock = threading.Lock()
         self.database = sqlite3.connect(cache_dir() / "clean.sqlite", 1, isolation_level=None, check_same_thread=False)
@@ -55,12 +58,14 @@ class Scorer:
             self._remember({key: (found := self.detect(pixels(), conf, masks))})
         return found
 
-    def clean_all(self, identities: Sequence[object], photos: Sequence[np.ndarray], conf: float) -> list[Detections]:
-        keys = [self._key(identity, conf, None) for identity in identities]
-        known = {key: found for key in keys if (found := self._recall(key)) is not None}
+    def survey(
+        self, identities: Sequence[object], photos: Sequence[np.ndarray], conf: float
+    ) -> list[tuple[Detections, Maps]]:
+        """The predictor's `survey` of clean photos. Maps are too large to remember."""
+        keys, known = [self._key(identity, conf, None) for identity in identities], dict[str, tuple[Detections, Maps]]()
+        if not self.predictor.maps:
+            known = {key: (found, ()) for key in keys if (found := self._recall(key)) is not None}
         if unknown := {key: photo for key, photo in zip(keys, photos) if key not in known}:
-            self._remember(
-                fresh := dict(zip(unknown, self.predictor.detect_all([*unknown.values()], min(conf, FLOOR))))
-            )
-            known |= fresh
+            known |= zip(unknown, self.predictor.survey([*unknown.values()], min(conf, FLOOR)))
+            self._remember({key: known[key][0] for key in unknown})
         return [known[key] for key in keys]

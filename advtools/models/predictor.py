@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -13,6 +14,7 @@ from advtools.models.spec import Frame, Spec
 # From a canvas and a confidence to boxes [N, 4], scores [N] and class numbers [N]; then, for a segmenter,
 # either coefficients [N, P] and prototypes [P, h, w], or each box's own mask probabilities [N, h, w].
 Graph = Callable[[np.ndarray, float], Sequence[np.ndarray]]
+Maps = Sequence[Any]  # the inputs [C, h, w] of a model's `surrounded` layers: arrays, or tensors on its device
 BATCH = 64
 
 
@@ -23,21 +25,25 @@ class Predictor:
     provider: str
     # From photos whose canvases are of one shape to each one's boxes, scores and class numbers, where that is faster.
     batch: Callable[[Sequence[np.ndarray], float], Sequence[Sequence[np.ndarray]]] | None = None
+    maps: bool = False  # whether the outputs end with a photo's `Maps`
 
     def detect(self, pixels: np.ndarray, conf: float = 0.5, masks: str | None = None) -> Detections:
         """The objects above `conf`, best first. Those of the class `masks` get masks, if the model has any."""
         canvas, frame = self.spec.resize.canvas(pixels)
         return self._final(self.graph(canvas, conf), frame, conf, masks)
 
-    def detect_all(self, photos: Sequence[np.ndarray], conf: float = 0.5) -> list[Detections]:
-        """`detect` for each photo, without masks."""
-        if self.batch is None:
-            return [self.detect(photo, conf) for photo in photos]
-        frames = [self.spec.resize.frame(photo.shape[:2]) for photo in photos]
-        found: dict[int, Sequence[np.ndarray]] = {}
+    def survey(self, photos: Sequence[np.ndarray], conf: float = 0.5) -> list[tuple[Detections, Maps]]:
+        """`detect` for each photo, without masks; and its maps, if this predictor gives them."""
+        resize, found = self.spec.resize, dict[int, Sequence[Any]]()
+        frames = [resize.frame(photo.shape[:2]) for photo in photos]
         for rows in grouped(range(len(photos)), lambda row: frames[row].canvas, BATCH):
-            found |= dict(zip(rows, self.batch([photos[row] for row in rows], conf)))
-        return [self._final(found[row], frame, conf) for row, frame in enumerate(frames)]
+            own = [photos[row] for row in rows]
+            each = self.batch(own, conf) if self.batch else [self.graph(resize.canvas(one)[0], conf) for one in own]
+            found |= dict(zip(rows, each))
+        return [
+            (self._final(found[row], frame, conf), found[row][-1] if self.maps else ())
+            for row, frame in enumerate(frames)
+        ]
 
     def _final(self, outputs: Sequence[np.ndarray], frame: Frame, conf: float, masks: str | None = None) -> Detections:
         boxes, scores, classes, *parts = outputs
@@ -54,17 +60,17 @@ class Predictor:
 
     def _suppress(self, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, conf: float) -> np.ndarray:
         rows = np.argsort(-scores, kind="stable")[: min(30_000, int((scores > conf).sum()))]
-        if self.spec.nms is not None and len(rows):
+        if self.spec.nms is None or not len(rows):
+            return rows[: self.spec.most]
+        if self.spec.fast_nms:
             keep = np.zeros(len(scores), bool)
             for number in np.unique(classes[rows]):
-                group = rows[classes[rows] == number]
-                if self.spec.fast_nms:
-                    group = group[:200]
-                    keep[group] = np.triu(iou(boxes[group], boxes[group]), 1).max(0) <= self.spec.nms
-                else:
-                    sized = np.hstack([boxes[group, :2], boxes[group, 2:] - boxes[group, :2]])
-                    keep[group[cv2.dnn.NMSBoxes(sized.tolist(), scores[group].tolist(), 0, self.spec.nms)]] = True
-            rows = rows[keep[rows]]
+                group = rows[classes[rows] == number][:200]
+                keep[group] = np.triu(iou(boxes[group], boxes[group]), 1).max(0) <= self.spec.nms
+            return rows[keep[rows]][: self.spec.most]
+        apart = boxes[rows, :2] + 1e5 * classes[rows, None]  # so that boxes of different classes never overlap
+        sized = np.hstack([apart, boxes[rows, 2:] - boxes[rows, :2]])
+        rows = rows[cv2.dnn.NMSBoxes(sized.tolist(), scores[rows].tolist(), 0, self.spec.nms)]
         return rows[: self.spec.most]
 
     def _mask(self, parts: Sequence[np.ndarray], row: int, box: np.ndarray, frame: Frame) -> np.ndarray:

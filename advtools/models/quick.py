@@ -1,69 +1,87 @@
 """A convolutional network rebuilt for attack steps: the same outputs, from cheaper passes.
 
 It can also be run on a window of the canvas. Zero padding at the window's edge would show every layer a border
-that the photo does not have, so there each layer is given the features of the whole clean photo instead.
+that the photo does not have, so there the deeper layers are given the features of the whole photo instead.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advtools.models.predictor import Maps
+
+Ramp = tuple[float, float]  # a slope's value at 0, and its rise for each unit
+SHALLOW, DEEP = (0.48, 0.4), (0.44, 0.27)  # a step moves deep features further
+POOLED = 0.5  # of a maximum's gradient is kept: it names one cell, which a long step replaces
 _this_thread = threading.local()  # several batches go through one network at once
 
 
 class _Smoothed(torch.autograd.Function):
-    """SiLU. On a window its slope is taken as sigmoid(2x): the true one overshoots 0 and 1, and misleads long steps."""
+    """SiLU. On a window its slope is taken as a ramp from 0 to 1: the true one overshoots, and misleads long steps."""
 
     @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
+    def forward(context: Any, values: Tensor, ramp: Ramp) -> Tensor:
         context.save_for_backward(values)
-        context.smooth = windowed()
+        context.ramp = ramp if windowed() else None
         return F.silu(values)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (values,), gradient = context.saved_tensors, gradients[0]
+        if context.ramp:
+            middle, rise = context.ramp
+            return torch.add(middle, values, alpha=rise).clamp_(0, 1).mul_(gradient), None
         # A concatenation hands back slices, on which the CPU's kernel is seven times slower.
-        gradient = gradients[0].contiguous(memory_format=torch.channels_last)
-        if context.smooth:
-            return torch.ops.aten.softplus_backward(gradient, context.saved_tensors[0], 2, 20)
-        return torch.ops.aten.silu_backward(gradient, context.saved_tensors[0])
+        return torch.ops.aten.silu_backward(gradient.contiguous(memory_format=torch.channels_last), values), None
 
 
 class _SiLU(nn.Module):
+    def __init__(self, ramp: Ramp) -> None:
+        super().__init__()
+        self.ramp = ramp
+
     def forward(self, values: Tensor) -> Tensor:
-        return _Smoothed.apply(values)
+        return _Smoothed.apply(values, self.ramp)
 
 
 class _Inset(torch.autograd.Function):
     """Writes features into the middle of a map that is `reach` cells larger all round."""
 
     @staticmethod
-    def forward(context: Any, features: Tensor, around: Tensor, reach: int) -> Tensor:
-        context.middle = (..., slice(reach, -reach), slice(reach, -reach))
+    def forward(context: Any, features: Tensor, around: Tensor, layer: "_Padded") -> Tensor:
+        context.middle, context.pools = (..., *[slice(layer.reach, -layer.reach)] * 2), layer.pools
         around[context.middle] = features
         return around.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0][context.middle], None, None
+        gradient = gradients[0][context.middle]
+        return gradient * POOLED if context.pools else gradient, None, None
+
+
+def reach(layer: Any) -> int:
+    """The cells that a convolution or pooling reads beyond each edge of its input."""
+    if isinstance(layer, nn.MaxPool2d) and isinstance(layer.padding, int):
+        return layer.padding
+    return int(layer.padding[0]) if type(layer) is nn.Conv2d and layer.padding[0] == layer.padding[1] else 0
 
 
 class _Padded(nn.Module):
-    """A convolution or pooling that reads `reach` cells beyond the edge of its input."""
-
-    def __init__(self, layer: Any, reach: int) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.layer, self.reach, self.pools = layer, reach, isinstance(layer, nn.MaxPool2d)
+        self.layer, self.reach, self.pools = layer, reach(layer), isinstance(layer, nn.MaxPool2d)
 
     def forward(self, features: Tensor) -> Tensor:
-        layer, surround = self.layer, getattr(_this_thread, "surround", None)
-        if surround is None or (wider := surround(self, features)) is None:
+        layer = self.layer
+        if not windowed():
             return layer(features)
+        wider = _this_thread.surround(self, features)
         if self.pools:
             return F.max_pool2d(wider, layer.kernel_size, layer.stride)
         return F.conv2d(wider, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
@@ -79,9 +97,8 @@ class _Stem(nn.Module):
         super().__init__()
         before = 2 - conv.padding[0]
         weight = F.pad(conv.weight / 255, [before, 6 - conv.kernel_size[0] - before] * 2)
-        blocks = nn.Conv2d(12, conv.out_channels, 3, padding=1, device="meta")
-        blocks.weight, blocks.bias = nn.Parameter(self._blocks(weight), requires_grad=False), conv.bias
-        self.blocks = _Padded(blocks, 1)
+        self.blocks = nn.Conv2d(12, conv.out_channels, 3, padding=1, device="meta")
+        self.blocks.weight, self.blocks.bias = nn.Parameter(self._blocks(weight), requires_grad=False), conv.bias
 
     @staticmethod
     def _blocks(pixels: Tensor) -> Tensor:
@@ -89,67 +106,83 @@ class _Stem(nn.Module):
         return rows.transpose(2, 3).flatten(3).permute(0, 3, 1, 2)
 
     def forward(self, canvas: Tensor) -> Tensor:
-        return self.blocks(self._blocks((canvas * 255).to(self.blocks.layer.weight.dtype)))
+        return self.blocks(self._blocks((canvas * 255).to(self.blocks.weight.dtype)))
 
 
-def _rebuilt(layer: Any) -> nn.Module:
+class _Pointwise(nn.Module):
+    """A 1x1 convolution as a matrix product, which needs no plan for each shape and has a cheaper gradient."""
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features.permute(0, 2, 3, 1), self.conv.weight.flatten(1), self.conv.bias).permute(0, 3, 1, 2)
+
+
+def _rebuilt(layer: Any, ramp: Ramp) -> nn.Module:
+    if type(layer) is nn.Conv2d and (*layer.kernel_size, *layer.stride, layer.groups) == (1,) * 5 and not reach(layer):
+        return _Pointwise(layer)
     if isinstance(layer, nn.SiLU):
-        return _SiLU()
-    if isinstance(layer, nn.MaxPool2d) and isinstance(layer.padding, int) and layer.padding:
-        return _Padded(layer, layer.padding)
-    if type(layer) is not nn.Conv2d or layer.padding[0] != layer.padding[1] or not layer.padding[0]:
-        return layer
-    if layer.in_channels == 3 and layer.stride == (2, 2) and layer.kernel_size in ((3, 3), (6, 6)):
-        return _Stem(layer)
-    return _Padded(layer, int(layer.padding[0]))
+        return _SiLU(ramp)
+    first = type(layer) is nn.Conv2d and layer.in_channels == 3 and reach(layer)
+    return _Stem(layer) if first and layer.stride == (2, 2) and layer.kernel_size in ((3, 3), (6, 6)) else layer
 
 
-def rebuild(body: nn.Module) -> None:
-    """Swap the layers of a frozen network in place. Each keeps its name."""
-    for parent in list(body.modules()):
-        for name, layer in list(parent.named_children()):
-            setattr(parent, name, _rebuilt(layer))
+def rebuild(body: nn.Module, surrounded: Sequence[nn.Module] = (), deep: int = 0) -> None:
+    """Swap the layers of a frozen list of blocks in place. Each keeps its name. Blocks are `deep` from that number."""
+    for name, layer in list(body.named_modules(remove_duplicate=False))[1:]:
+        ramp = DEEP if int(name.partition(".")[0]) >= deep else SHALLOW
+        body.set_submodule(name, _Padded(layer) if layer in surrounded else _rebuilt(layer, ramp))
 
 
 @contextmanager
-def _surrounded(surround: Callable[[_Padded, Tensor], Tensor | None]) -> Iterator[None]:
-    _this_thread.surround = surround
-    try:
-        yield
-    finally:
-        _this_thread.surround = None
+def inputs_of(layers: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
+    """What these layers are given in this thread's pass, in order."""
+    maps, caller = [], threading.get_ident()
+
+    def keep(layer: nn.Module, inputs: Any) -> None:
+        if threading.get_ident() == caller:
+            maps.append(inputs[0])
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(keep))
+        yield maps
 
 
 def windowed() -> bool:
-    """Whether this thread's pass records or uses surroundings."""
+    """Whether this thread's pass uses surroundings."""
     return getattr(_this_thread, "surround", None) is not None
 
 
 class Surroundings:
-    """What each layer of a rebuilt network sees in and around a window of one size, on each of some clean photos."""
+    """What each surrounded layer sees in and around a window of one size, on each of some photos."""
 
-    def __init__(self) -> None:
-        self.parts: list[list[Tensor]] = []  # by pass, then by layer: [B, h, w, C]
+    def __init__(self, maps: Sequence[Maps], widths: Sequence[int], windows: Sequence[Sequence[int]]) -> None:
+        """For each row: the layers' inputs on the whole canvas, its width, and the window on it."""
+        self.rows = list(zip(maps, widths, windows))
+        self.cuts: list[Tensor] = []  # by layer: [B, h, w, C]
 
-    @contextmanager
-    def recording(self, width: int, window: Sequence[int], count: int) -> Iterator[None]:
-        """Around a pass over canvases of this width, of which the first `count` become the next rows."""
-
-        def keep(layer: _Padded, features: Tensor) -> None:
-            left, top, right, bottom = (side * features.shape[3] // width for side in window)
-            cuts = (-left, right - features.shape[3], -top, bottom - features.shape[2])
-            cut = F.pad(features[:count], [side + layer.reach for side in cuts], value=-1e4 if layer.pools else 0)
-            self.parts[-1].append(cut.permute(0, 2, 3, 1))
-
-        self.parts.append([])
-        with _surrounded(keep):
-            yield
+    def _cut(self, number: int, layer: _Padded) -> Iterator[Tensor]:
+        for maps, width, window in self.rows:
+            whole = torch.as_tensor(maps[number])
+            left, top, right, bottom = (side * whole.shape[2] // width for side in window)
+            cuts = (-left, right - whole.shape[2], -top, bottom - whole.shape[1])
+            yield F.pad(whole, [side + layer.reach for side in cuts], value=-1e4 * layer.pools).permute(1, 2, 0)
 
     @contextmanager
     def around(self, rows: Tensor) -> Iterator[None]:
         """Around a pass over the windows of these rows."""
-        if len(self.parts) > 1:
-            self.parts = [[torch.cat(layer) for layer in zip(*self.parts)]]
-        maps = (whole.index_select(0, rows).permute(0, 3, 1, 2) for whole in self.parts[0])
-        with _surrounded(lambda layer, features: _Inset.apply(features, next(maps), layer.reach)):
+        numbers = count()
+
+        def surround(layer: _Padded, features: Tensor) -> Tensor:
+            if (number := next(numbers)) == len(self.cuts):
+                self.cuts.append(torch.stack(list(self._cut(number, layer))).to(features))
+            return _Inset.apply(features, self.cuts[number].index_select(0, rows).permute(0, 3, 1, 2), layer)
+
+        _this_thread.surround = surround
+        try:
             yield
+        finally:
+            _this_thread.surround = None

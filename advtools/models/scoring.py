@@ -12,7 +12,7 @@ from advtools.files.disk import cache_dir, digest, sweep
 from advtools.models import deployed
 from advtools.models.locate import ModelRef
 from advtools.models.predictor import Predictor
-from advtools.models.session import Session
+from advtools.models.session import Session, with_maps
 from advtools.models.spec import Spec
 from advtools.progress import log
 from advtools.settings import Backend
@@ -30,25 +30,31 @@ def code_key() -> str:
 _session = functools.lru_cache(maxsize=2)(Session)  # an export's name changes with its contents
 
 
-def _exported(ref: ModelRef) -> Path:
+def _exported(ref: ModelRef, maps: bool) -> Path:
     path = cache_dir("onnx") / f"{ref.key[:32]}-{code_key()[:8]}.onnx"
+    wanted = with_maps(path) if maps else path
     with filelock.FileLock(path.with_suffix(".lock")):
-        if not path.exists():
+        if not (path.exists() and wanted.exists()):
             from advtools.models.export import export
             from advtools.models.load import load
 
             log.info("exporting %s to ONNX, once", ref.name)
             sweep(path)
+            sweep(with_maps(path))
             export(load(ref, "cpu"), path)
-    return path
+    return wanted
 
 
-def predictor(ref: ModelRef, backend: Backend = "onnx", device: str = "auto", threads: int = 0) -> Predictor:
+def predictor(
+    ref: ModelRef, backend: Backend = "onnx", device: str = "auto", threads: int = 0, maps: bool = False
+) -> Predictor:
+    """Only a model with `surrounded` layers has `maps`."""
     if ref.kind == "onnx" and ref.path:
         return deployed.predictor(ref, Session(ref.path, device, threads))
     if backend == "torch":
         from advtools.models.load import load
 
-        return load(ref, device).predictor()
-    session = _session(_exported(ref), device, threads)
-    return Predictor(Spec.from_json(json.loads(session.metadata["advtools"])), session.scored, session.provider)
+        return load(ref, device).predictor(maps)
+    session = _session(_exported(ref, maps), device, threads)
+    spec = Spec.from_json(json.loads(session.metadata["advtools"]))
+    return Predictor(spec, session.mapped if maps else session.scored, session.provider, maps=maps)

@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -20,6 +21,10 @@ def gpu_count() -> int:
         return 0
     count = ctypes.c_int()
     return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+
+
+def with_maps(export: Path) -> Path:
+    return export.with_suffix(".maps.onnx")
 
 
 class Session:
@@ -56,8 +61,13 @@ class Session:
         for place in self.outputs:
             binding.bind_output(place.name)
         self.session.run_with_iobinding(binding)
-        return binding.copy_outputs_to_cpu()
+        return [output.numpy() for output in binding.get_outputs()]
 
     def scored(self, canvas: np.ndarray, conf: float) -> Sequence[np.ndarray]:
         """One of our own exports as a `Graph`."""
         return self(canvas, np.array(conf, np.float32))
+
+    def mapped(self, canvas: np.ndarray, conf: float) -> Sequence[Any]:
+        """The same for its second file: the last output is the `Maps`."""
+        outputs, count = self.scored(canvas, conf), int(self.metadata["maps"])
+        return [*outputs[:-count], [values[0] for values in outputs[-count:]]]

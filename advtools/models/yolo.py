@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advtools.models.contract import Detector
-from advtools.models.quick import rebuild
+from advtools.models.quick import reach, rebuild
 
 
 class Yolo(Detector):
@@ -27,12 +27,16 @@ class Yolo(Detector):
     @functools.cached_property
     def quick(self) -> "Yolo":
         twin = copy.deepcopy(self)
-        rebuild(twin.body)
+        rebuild(twin.body, twin.surrounded(), deep=7)  # the first at a 32nd of the canvas's size
         for conv in twin.modules():
             if self.fast and isinstance(conv, nn.Conv2d):
                 conv.bfloat16()  # once, where autocast would at every pass
         vars(twin).update(quick=None, rebuilt=True, _named=twin.named_layers())
         return twin
+
+    def surrounded(self) -> list[nn.Module]:
+        """From the first block that reads an eighth of the canvas's size: earlier maps are large, and matter little."""
+        return [layer for layer in self.body[4:].modules() if reach(layer)]
 
     def named_layers(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.body.named_modules() if name}

@@ -15,20 +15,25 @@ from advtools.attacks.phases import phases
 from advtools.attacks.rules import Momentum
 from advtools.models.load import load
 from advtools.models.locate import locate
-from advtools.models.quick import rebuild
+from advtools.models.quick import reach, rebuild
+from advtools.models.scoring import predictor
+from advtools.models.yolo import Yolo
 from advtools.settings import Fabrication
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(scope="module", params=["yolov8n", "classic"])
-def model(request, tmp_path_factory):
-    """In float32, so that a difference is a fault and no rounding."""
+def source(request, tmp_path_factory):
     if request.param == "classic":
-        path = request.getfixturevalue("assets") / "models/yolov5n.pt"
-    else:
-        path = ultralytics_checkpoint(tmp_path_factory.mktemp("weights"), request.param)
-    model = copy.deepcopy(load(locate(path)))
+        return locate(request.getfixturevalue("assets") / "models/yolov5n.pt")
+    return locate(ultralytics_checkpoint(tmp_path_factory.mktemp("weights"), request.param))
+
+
+@pytest.fixture(scope="module")
+def model(source):
+    """In float32, so that a difference is a fault and no rounding."""
+    model = copy.deepcopy(load(source))
     vars(model).pop("quick", None)
     model.fast = False
     with model.exact():
@@ -73,7 +78,26 @@ def test_the_phases_take_the_steps_allowed(model, method, steps):
     assert any(phase.fresh for phase in planned) == (method == "direct" and steps > 70)
 
 
-def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photos):
+def maps_of(predictor, photos):
+    return [maps for _, maps in predictor.survey(photos)]
+
+
+def test_onnx_runtime_gives_the_maps_that_torch_does(source, photos):
+    plain, *mapped = (
+        predictor(source, backend, "cpu", maps=maps).survey(photos[:2], 0.05)
+        for backend, maps in (("onnx", False), ("onnx", True), ("torch", True))
+    )
+    for (expected, none), (found, ours), (_, theirs) in zip(plain, *mapped, strict=True):
+        assert found.to_json() == expected.to_json() and not none
+        assert len(ours) > 10
+        for pair in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(*pair, atol=5e-3, rtol=1e-3)
+
+
+def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photos, monkeypatch):
+    """Exactly so once the first layers have surroundings too."""
+    monkeypatch.setattr(Yolo, "surrounded", lambda self: [layer for layer in self.body.modules() if reach(layer)])
+    vars(model := copy.deepcopy(model)).pop("quick", None)
     _, lineup = lined_up(model, photos, 16)
     views, rows = lineup.views(0), [4, 0, 2, 3]
     assert len({view.size for view in views}) == 1 and all(view.cropped for view in views)
@@ -81,7 +105,7 @@ def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photo
     for row in rows:
         left, top, right, bottom = views[row].window
         windows.append(model.canvases([photos[row]])[..., top:bottom, left:right])
-    with lineup.surroundings(0, photos, 2).around(torch.tensor(rows, device=model.device)):
+    with lineup.surroundings(0, maps_of(model.predictor(True), photos)).around(torch.tensor(rows, device=model.device)):
         inside = model.run(torch.cat(windows), model.layers, False, fast=True)[0]
     for place, row in enumerate(rows):
         whole = model.run(model.canvases([photos[row]]), model.layers, False)[0]
@@ -95,7 +119,8 @@ def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photo
 def stepper(model, photos):
     aim, lineup = lined_up(model, photos, 16)
     clean = [model.predictor().detect(photo) for photo in photos]
-    term = aim.term(0, lineup.views(0), True, clean, surroundings=lineup.surroundings(0, photos, 2))
+    surroundings = lineup.surroundings(0, maps_of(model.predictor(True), photos))
+    term = aim.term(0, lineup.views(0), True, clean, surroundings=surroundings)
     objective = aim.objective(lineup, [term], [np.random.default_rng(0)] * len(photos))
 
     def step(shift=3):  # on the clean photo itself, pooling has ties that rounding decides
