@@ -20,7 +20,7 @@ from advtools.files.images import Shape
 from advtools.files.pattern import Placement
 from advtools.models.contract import Detector, filled
 from advtools.models.detections import Detections, in_fractions
-from advtools.models.quick import Surroundings
+from advtools.models.quick import Surroundings, firming
 from advtools.settings import DEFAULT_BOX, EOT, Fabrication
 from advtools.transforms import corruptions
 from advtools.transforms.adaptive import through
@@ -109,9 +109,11 @@ class Aim:
 
         return term
 
-    def objective(self, lineup: Lineup, terms: Sequence[Term], rngs: Sequence[np.random.Generator]) -> Objective:
-        """The sum of the models' terms, under each of the conditions in turn."""
-        conditions = self.conditions
+    def objective(
+        self, lineup: Lineup, terms: Sequence[Term], rngs: Sequence[np.random.Generator], firms: int = 0
+    ) -> Objective:
+        """The sum of the models' terms, under each of the conditions in turn. Its slopes turn true in `firms` steps."""
+        conditions, truth = self.conditions, torch.zeros((), device=lineup.device)  # a tensor, for CUDA graphs to read
 
         def objective(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
             numbers = range(len(rows)) if len(rows) == len(rngs) else rows.tolist()
@@ -124,7 +126,8 @@ class Aim:
                 canvases = [scene.views[which].canvas(part, scene.region) for scene, part in seen]
                 if len(canvases) > 1:  # a mix of layouts would make the batch channels-first
                     canvases = [torch.cat([own.permute(0, 2, 3, 1) for own in canvases]).permute(0, 3, 1, 2)]
-                results.append(term(canvases[0], rows))
+                with firming(truth.fill_(min(1, 0.2 + 0.8 * step / firms))) if firms else nullcontext():
+                    results.append(term(canvases[0], rows))
             losses, ready = zip(*results)
             return torch.stack(losses).sum(0), torch.stack(ready).all(0)
 

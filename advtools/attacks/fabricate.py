@@ -45,8 +45,11 @@ class Attempt:
     def finished(self, tidy: bool) -> bool:
         return self.rank >= (2, 0) if tidy else self.rank[0] == 2
 
-    def needs(self, phase: Phase) -> bool:
-        return not self.finished(phase.tidies) and (self.finished(False) or not phase.placed_only)
+    def allowed(self, phase: Phase) -> int:
+        """The steps that it may take in a phase."""
+        if self.finished(phase.tidies) or (phase.placed_only and not self.finished(False)):
+            return 0
+        return phase.steps if phase.until is None else min(phase.steps, phase.until - self.steps)
 
 
 class Fabricator:
@@ -69,7 +72,7 @@ class Fabricator:
             victim, clean = Victim.of(photo, self.aim.models), [found.above(self.aim.settings.conf) for found, _ in own]
             attempts.append(Attempt(victim, rng, clean, [maps for _, maps in own], victim.work))
         for phase in self.phases:
-            for batch in self._batches(phase, [attempt for attempt in attempts if attempt.needs(phase)]):
+            for batch in self._batches(phase, [attempt for attempt in attempts if attempt.allowed(phase)]):
                 self._run(phase, *zip(*batch))
         if not self.phases:
             for attempt in attempts:
@@ -100,7 +103,8 @@ class Fabricator:
 
     def _batches(self, phase: Phase, attempts: Sequence[Attempt]) -> list[Sequence[tuple[Attempt, Scene]]]:
         def alike(row: tuple[Attempt, Scene]) -> Hashable:
-            return tuple(view.size for view in row[1].views) if self.aim.quick else row[1].shape
+            attempt, scene = row
+            return attempt.allowed(phase), tuple(view.size for view in scene.views) if self.aim.quick else scene.shape
 
         rows = [(a, self._spot(a) if phase.spot else self.scene(a.shape, phase.margin)) for a in attempts]
         rows.sort(key=lambda row: ([(v.frame.canvas, v.window.tolist()) for v in row[1].views], row[1].shape))
@@ -159,10 +163,10 @@ class Fabricator:
 
         outcome = optimise(
             Ball(clean, aim.settings.eps),
-            aim.objective(lineup, terms, [attempt.rng for attempt in attempts]),
+            aim.objective(lineup, terms, [attempt.rng for attempt in attempts], phase.firms),
             phase.rule,
             State(0, start, []),
-            phase.steps,
+            attempts[0].allowed(phase),
             check if phase.stops_early else None,
             keep_best=phase.stops_early and whole,
         )

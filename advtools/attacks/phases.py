@@ -7,7 +7,8 @@ from advtools.attacks.aim import Aim
 from advtools.attacks.direct import Goal, Merit
 from advtools.attacks.rules import Momentum, Rule, Sign
 
-SPOT = 160  # canvas pixels: the side of a mending window
+SPOT = 160  # pixels, on a canvas of 640: the side of a mending window
+THRIFTY = Merit(0.5, sharpening=9, fit=0.62)  # backs one candidate as soon as it leads, and asks for little IoU
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,11 @@ class Phase:
     tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
     placed_only: bool = False  # and no others
     spot: bool = False  # attack only a square on what the last check found amiss
+    firms: int = 0  # steps over which a quick network's smoothed slopes turn into the true ones
     merit: Merit = Goal.merit
     fresh: bool = False  # start again from the clean photo
     plan: int | None = None  # CAA's
+    until: int | None = None  # the most steps for a photo, with those of the phases before
 
     @property
     def whole(self) -> bool:
@@ -39,13 +42,7 @@ def phases(aim: Aim) -> list[Phase]:
         steps, rule = settings.steps or 80, Sign(settings.step_size or 1)
         return [Phase(steps, rule, stops_early=False, fresh=True, plan=plan) for plan in plans]
     size = settings.step_size or min(0.8 * eps + 0.2, 4)  # longer steps overshoot, whatever the budget
-    wanted = [*_opening(aim, size), *_last_resorts(aim, size)]
-    left, fitted = settings.steps or 10**6, []
-    for phase in wanted:
-        if steps := min(phase.steps, left):
-            fitted.append(replace(phase, steps=steps))
-            left -= steps
-    return fitted
+    return [replace(phase, until=settings.steps) for phase in (*_opening(aim, size), *_last_resorts(aim, size))]
 
 
 def _opening(aim: Aim, size: float) -> list[Phase]:
@@ -64,7 +61,9 @@ def _opening(aim: Aim, size: float) -> list[Phase]:
     ]
     if not aim.quick:
         return [Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False), *whole]
-    window = Phase(12 + 8 * (eps < 3), Momentum(size, 4.5, 0.4, 3), 16, fast, holds=tidy, merit=Merit(0.3))
+    window = Phase(12, Momentum(size, 4.5, 0.4, 3), 16, fast, holds=tidy, merit=Merit(0.3))
+    if eps < 3:  # a small budget needs more pixels, and more careful steps
+        window = Phase(20, Momentum(1.1 * size, 20 / eps**2, 0.5, 5), 80, fast, holds=tidy, firms=20, merit=THRIFTY)
     # Real compression would wipe out changes as slight as a mending step's.
     mends = tidy and not (aim.settings.defences or aim.settings.eot)
     return [window, *_mending(size) * mends, *whole]
@@ -84,14 +83,15 @@ def _last_resorts(aim: Aim, size: float) -> list[Phase]:
             Phase(60, Momentum(size, 10, 0.8), merit=Merit(2)),
             Phase(aim.settings.steps or 120, Momentum(size / 3, 30, 0.9), merit=Merit(6)),
         ]
-    # A stalled photo has backed the wrong candidate, so each restart favours others, and asks no more IoU than it must.
-    merit = Merit(0.3, sharpening=20, fit=0.56, by_fit=6, coarse=True)
+    # A stalled photo has backed the wrong candidate, so each restart favours others.
+    coarse = Merit(0.3, sharpening=20, fit=0.56, by_fit=6, coarse=True)
     restarts = [
-        (60, 25, merit),
-        (100, 25, replace(merit, coarse=False)),
-        (aim.settings.steps or 300, 50, replace(merit, focus=1, sharpening=0)),
+        (40, 0.5, replace(THRIFTY, coarse=True)),
+        (60, 0.5, THRIFTY),
+        (100, 0.7, replace(coarse, coarse=False)),
+        (aim.settings.steps or 250, 0.7, coarse),
     ]
     return [
-        Phase(steps, Momentum(0.7 * size, half_life, 0.8), fast=True, fresh=True, merit=own)
-        for steps, half_life, own in restarts
+        Phase(steps, Momentum(1.1 * size, span / 2, momentum, 5), fast=True, fresh=True, firms=span, merit=merit)
+        for (steps, momentum, merit), span in zip(restarts, (30, 40, 60, 120))
     ]

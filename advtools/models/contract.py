@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from advtools.errors import InputError
 from advtools.models.predictor import Predictor
-from advtools.models.quick import inputs_of, windowed
+from advtools.models.quick import inputs_of, smoothed
 from advtools.models.spec import Spec
 
 MASK_SIDE = 14
@@ -194,8 +194,8 @@ class Detector(nn.Module):
         with contextlib.ExitStack() as stack, contextlib.suppress(_DeepEnough), self.precision(fast):
             for name in layers:
                 stack.enter_context(self.layer(name).register_forward_hook(functools.partial(keep, name)))
-            # A compiled model is called through `__call__`, and would see neither hooks nor surroundings.
-            found = (self.forward if layers or windowed() else self)(
+            # A compiled model is called through `__call__`, and would see neither hooks nor ramps.
+            found = (self.forward if layers or smoothed() else self)(
                 canvas.contiguous(memory_format=torch.channels_last), near
             )
         if missing := set(layers) - set(features):

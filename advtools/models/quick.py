@@ -6,7 +6,7 @@ that the photo does not have, so there the deeper layers are given the features 
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count
 from typing import Any
 
@@ -23,22 +23,25 @@ _this_thread = threading.local()  # several batches go through one network at on
 
 
 class _Smoothed(torch.autograd.Function):
-    """SiLU. On a window its slope is taken as a ramp from 0 to 1: the true one overshoots, and misleads long steps."""
+    """SiLU, whose slope may be taken as a ramp from 0 to 1: the true one overshoots, and misleads long steps."""
 
     @staticmethod
     def forward(context: Any, values: Tensor, ramp: Ramp) -> Tensor:
         context.save_for_backward(values)
-        context.ramp = ramp if windowed() else None
+        context.ramp, context.truth = ramp if smoothed() else None, getattr(_this_thread, "truth", None)
         return F.silu(values)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         (values,), gradient = context.saved_tensors, gradients[0]
-        if context.ramp:
-            middle, rise = context.ramp
-            return torch.add(middle, values, alpha=rise).clamp_(0, 1).mul_(gradient), None
-        # A concatenation hands back slices, on which the CPU's kernel is seven times slower.
-        return torch.ops.aten.silu_backward(gradient.contiguous(memory_format=torch.channels_last), values), None
+
+        def true() -> Tensor:  # a concatenation hands back slices, on which the CPU's kernel is seven times slower
+            return torch.ops.aten.silu_backward(gradient.contiguous(memory_format=torch.channels_last), values)
+
+        if context.ramp is None:
+            return true(), None
+        smooth = torch.add(context.ramp[0], values, alpha=context.ramp[1]).clamp_(0, 1).mul_(gradient)
+        return smooth if context.truth is None else smooth.lerp_(true(), context.truth.to(smooth)), None
 
 
 class _SiLU(nn.Module):
@@ -55,14 +58,15 @@ class _Inset(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, features: Tensor, around: Tensor, layer: "_Padded") -> Tensor:
-        context.middle, context.pools = (..., *[slice(layer.reach, -layer.reach)] * 2), layer.pools
+        context.middle = (..., *[slice(layer.reach, -layer.reach)] * 2)
+        context.damped = layer.pools and getattr(_this_thread, "truth", None) is None
         around[context.middle] = features
         return around.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         gradient = gradients[0][context.middle]
-        return gradient * POOLED if context.pools else gradient, None, None
+        return gradient * POOLED if context.damped else gradient, None, None
 
 
 def reach(layer: Any) -> int:
@@ -79,7 +83,7 @@ class _Padded(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         layer = self.layer
-        if not windowed():
+        if getattr(_this_thread, "surround", None) is None:
             return layer(features)
         wider = _this_thread.surround(self, features)
         if self.pools:
@@ -151,9 +155,23 @@ def inputs_of(layers: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
         yield maps
 
 
-def windowed() -> bool:
-    """Whether this thread's pass uses surroundings."""
-    return getattr(_this_thread, "surround", None) is not None
+@contextmanager
+def _during(name: str, value: Any) -> Iterator[None]:
+    setattr(_this_thread, name, value)
+    try:
+        yield
+    finally:
+        setattr(_this_thread, name, None)
+
+
+def firming(truth: Tensor) -> AbstractContextManager[None]:
+    """Around a pass whose slopes are this share of the true ones, and ramps for the rest."""
+    return _during("truth", truth)
+
+
+def smoothed() -> bool:
+    """Whether this thread's pass has ramps for slopes: on a window, or while `firming`."""
+    return any(getattr(_this_thread, name, None) is not None for name in ("surround", "truth"))
 
 
 class Surroundings:
@@ -171,8 +189,7 @@ class Surroundings:
             cuts = (-left, right - whole.shape[2], -top, bottom - whole.shape[1])
             yield F.pad(whole, [side + layer.reach for side in cuts], value=-1e4 * layer.pools).permute(1, 2, 0)
 
-    @contextmanager
-    def around(self, rows: Tensor) -> Iterator[None]:
+    def around(self, rows: Tensor) -> AbstractContextManager[None]:
         """Around a pass over the windows of these rows."""
         numbers = count()
 
@@ -181,8 +198,4 @@ class Surroundings:
                 self.cuts.append(torch.stack(list(self._cut(number, layer))).to(features))
             return _Inset.apply(features, self.cuts[number].index_select(0, rows).permute(0, 3, 1, 2), layer)
 
-        _this_thread.surround = surround
-        try:
-            yield
-        finally:
-            _this_thread.surround = None
+        return _during("surround", surround)

@@ -9,13 +9,18 @@ from seeded import ultralytics_checkpoint
 
 from advtools.attacks import replay
 from advtools.attacks.aim import Aim
-from advtools.attacks.fabricate import Fabricator
+from advtools.attacks.direct import Goal, Hold
+from advtools.attacks.fabricate import Attempt, Fabricator
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.phases import phases
 from advtools.attacks.rules import Momentum
+from advtools.attacks.view import View, centred
+from advtools.files import images
+from advtools.models.contract import Candidates
+from advtools.models.detections import Detections
 from advtools.models.load import load
 from advtools.models.locate import locate
-from advtools.models.quick import reach, rebuild
+from advtools.models.quick import firming, reach, rebuild
 from advtools.models.scoring import predictor
 from advtools.models.yolo import Yolo
 from advtools.settings import Fabrication
@@ -71,11 +76,62 @@ def test_bfloat16_tells_every_level_apart():
 
 @pytest.mark.parametrize("steps", [1, 71, 200, 1000])
 @pytest.mark.parametrize("method", ["direct", "tfa"])
-def test_the_phases_take_the_steps_allowed(model, method, steps):
-    planned = phases(Aim(Fabrication(method=method, eps=1, steps=steps), [model], ["person"]))
-    assert sum(phase.steps for phase in planned) == steps
+def test_a_photo_that_resists_takes_just_the_steps_allowed(model, method, steps):
+    attempt, taken = Attempt(None, None, [], [], None, rank=(0, 0)), []
+    for phase in phases(Aim(Fabrication(method=method, eps=1, steps=steps), [model], ["person"])):
+        if allowed := attempt.allowed(phase):
+            attempt.steps += allowed
+            taken.append(phase)
+    assert attempt.steps == steps and not any(phase.placed_only for phase in taken)
     # TFA's loss is the same in every phase, so a restart would only repeat itself.
-    assert any(phase.fresh for phase in planned) == (method == "direct" and steps > 70)
+    assert any(phase.fresh for phase in taken) == (method == "direct" and steps >= 200)
+
+
+def test_steps_that_one_phase_leaves_go_to_the_next(model):
+    window, spot, *_ = phases(Aim(Fabrication(steps=7), [model], ["person"]))
+    attempt = Attempt(None, None, [], [], None)
+    assert attempt.allowed(window) == 7
+    attempt.steps, attempt.rank = 5, (2, -1)
+    assert attempt.allowed(spot) == 2
+    attempt.rank = (2, 0)
+    assert attempt.allowed(spot) == 0
+
+
+def test_a_window_without_the_wanted_box_only_holds(model, photos):
+    photo, wanted = photos[0], np.array([500.0, 20, 620, 140])
+    far, near = (
+        View(model, photo.shape[:2], centred(box, np.full(2, 0.25))) for box in (np.array([0, 400, 50, 480]), wanted)
+    )
+    boxes = torch.tensor([[[0.0, 0, 50, 50]] * 30] * 2, device=model.device)
+    nothing = Candidates(boxes, boxes.new_full((2, 30, 3), -9))
+    goal = Goal(0, torch.stack([view.boxes(wanted) for view in (far, near)])[:, None], 0.5)
+    hold = Hold([far, near], [Detections()] * 2, [wanted] * 2, 0.5)
+    loss, ready = hold.loss(nothing, torch.arange(2, device=model.device), goal)
+    assert loss[0] == 0 < loss[1] and ready.tolist() == [True, False]
+
+
+def test_spots_mend_what_the_window_disturbed(assets):
+    model = load(locate(assets / "models/yolov5n.pt"))
+    photos = [images.decode(path.read_bytes()) for path in sorted((assets / "data/coco-fit/images").iterdir())[:10]]
+    fabricate = Fabricator(Aim(Fabrication(eps=4), [model], ["cat"]), [model.predictor(True)], 1)
+    surveys, harm = [[own] for own in model.predictor(True).survey(photos)], []
+    for count in (3, 1):
+        del fabricate.phases[count:]
+        assert not any(phase.whole for phase in fabricate.phases)
+        harm.append(-sum(own.rank[1] for own in fabricate(photos, surveys, [np.random.default_rng(0)] * 10)))
+    assert harm[0] < harm[1] / 2
+
+
+def test_slopes_that_have_firmed_are_the_true_ones(model, photos):
+    def gradient(fast):
+        canvas = model.canvases(photos[:1]).requires_grad_()
+        return torch.autograd.grad(model.candidates(canvas, fast=fast).log_conf(0).mean(), canvas)[0]
+
+    true, errors = gradient(False), []
+    for share in (0.0, 1.0):
+        with firming(torch.tensor(share, device=model.device)):
+            errors.append((gradient(True) - true).norm() / true.norm())
+    assert errors[1] < 0.02 < 0.2 < errors[0]
 
 
 def maps_of(predictor, photos):
@@ -116,17 +172,17 @@ def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photo
             )
 
 
-def stepper(model, photos):
+def stepper(model, photos, firms=0):
     aim, lineup = lined_up(model, photos, 16)
     clean = [model.predictor().detect(photo) for photo in photos]
     surroundings = lineup.surroundings(0, maps_of(model.predictor(True), photos))
     term = aim.term(0, lineup.views(0), True, clean, surroundings=surroundings)
-    objective = aim.objective(lineup, [term], [np.random.default_rng(0)] * len(photos))
+    objective = aim.objective(lineup, [term], [np.random.default_rng(0)] * len(photos), firms)
 
     def step(shift=3):  # on the clean photo itself, pooling has ties that rounding decides
         """Each photo's loss, and the move that it leads to."""
         levels = (lineup.crop(photos) + shift).requires_grad_()
-        loss, _ = objective(levels / 255, torch.arange(len(photos), device=model.device), 0)
+        loss, _ = objective(levels / 255, torch.arange(len(photos), device=model.device), shift)
         gradient = torch.autograd.grad(loss.sum(), levels)[0]
         return loss.detach(), Momentum(1, 4)(torch.zeros_like(levels), gradient, loss, [], 0, 9)
 
@@ -160,8 +216,9 @@ def test_a_batch_is_scored_as_its_photos_are(model, photos):
 
 
 @on_gpu
-def test_a_replayed_step_is_the_plain_one(model, photos, monkeypatch):
-    step = stepper(model, photos)
+@pytest.mark.parametrize("firms", [0, 6])
+def test_a_replayed_step_is_the_plain_one(model, photos, monkeypatch, firms):
+    step = stepper(model, photos, firms)
     replayed = [step(shift) for shift in range(1, replay.PLAIN_STEPS + 4)]
     assert replay._latest
     monkeypatch.setattr(replay, "MOST_PIXELS", 0)

@@ -5,7 +5,7 @@ from toys import picture
 
 from advtools.metrics.ap import average_precision
 from advtools.metrics.ssim import similarity
-from advtools.metrics.success import Fabricated, judge, rate
+from advtools.metrics.success import Fabricated, disturbed, judge, rate
 from advtools.models.detections import CROWD, Detections
 
 A, B, WANTED = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 70, 70]
@@ -37,6 +37,12 @@ def test_wilson_intervals(count, of, low, high):
 )
 def test_what_counts(attacked, expected):
     assert judge(found(("dog", A)), found(*attacked), "cat", np.array(WANTED)) == expected
+
+
+def test_the_disturbed_are_those_lost_outside_the_box_and_all_new_ones_but_the_best_placed():
+    stray = [80, 80, 90, 90]
+    clean, attacked = found(("dog", A), ("cow", WANTED), ("dog", B)), found(("cat", stray), ("cat", WANTED), ("dog", B))
+    assert disturbed(clean, attacked, "cat", np.array(WANTED)).tolist() == [A, stray]
 
 
 @pytest.mark.parametrize(
