@@ -68,13 +68,20 @@ def art(images: Sequence[Path], eps: int, step_size: float, decay: float | None,
         )
 
 
-def direct(out: Path, eps: int) -> Iterator[Row]:
-    rows, seconds = _direct(out, YOLO, VAL, eps=eps)
-    yield f"direct, eps {eps}", f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", seconds
+def direct(out: Path, eps: int, steps: int | None = None) -> Iterator[Row]:
+    rows, seconds = _direct(out, YOLO, VAL, eps=eps, steps=steps)
+    job = f"direct, eps {eps}" + (f", at most {steps} steps" if steps else "")
+    yield job, f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", seconds
 
 
 def speed(out: Path) -> Iterator[Row]:
-    yield from direct(out, 4)
+    """ART's runs lie between two of ours, since a machine's speed drifts."""
+    for name in ("before", "after"):
+        for steps in (None, 10, 12):
+            (folder := out / f"{name}-{steps}").mkdir()
+            yield from direct(folder, 4, steps)
+        if name == "before":
+            yield from art(VAL, 4, 1.0, 0.8, (10, 11, 12, 13, 14))
     seconds = timed(stages.attack, VAL, model=YOLO, target="dog", eps=4, output=out / "one-run.h5")
     rows = stages.evaluate(out / "one-run.h5")["results"]
     yield (
@@ -82,7 +89,6 @@ def speed(out: Path) -> Iterator[Row]:
         f"placed {pooled(rows, 'placed')}; {side_effects(rows)}",
         f"{seconds / len(VAL):.3f}",
     )
-    yield from art(VAL, 4, 1.0, 0.8, (10, 12, 14, 16, 18, 20))
 
 
 def art_tuning(out: Path) -> Iterator[Row]:
