@@ -62,9 +62,9 @@ class Baseline:
             return loss if texture is None else loss + texture(images), peak < GONE
 
         bounded = settings.eps is not None  # these run all their steps, and give the last
-        outcome = optimise(
-            space, objective, rule, State(0, start, []), steps, None if bounded else lambda *_: [True], not bounded
-        )
+        check = None if bounded else lambda *_: [True]
+        with self.models[0].exact():  # L-BFGS takes differences of gradients, which rounding would swamp
+            outcome = optimise(space, objective, rule, State(0, start, []), steps, check, not bounded)
         healthy = vanish.has_gradient(clean / 255) if texture else outcome.gradient[0]
         return scene.paste(victim.work, space.render(outcome.variable, torch.arange(1))[0]), outcome.steps[0], healthy
 

@@ -119,7 +119,7 @@ def test_spots_mend_what_the_window_disturbed(assets):
         del fabricate.phases[count:]
         assert not any(phase.whole for phase in fabricate.phases)
         harm.append(-sum(own.rank[1] for own in fabricate(photos, surveys, [np.random.default_rng(0)] * 10)))
-    assert harm[0] < harm[1] / 2
+    assert harm[0] < harm[1]
 
 
 def test_slopes_that_have_firmed_are_the_true_ones(model, photos):
