@@ -20,7 +20,8 @@ from advtools.files.images import Shape
 from advtools.files.pattern import Placement
 from advtools.models.contract import Detector, filled
 from advtools.models.detections import Detections, in_fractions
-from advtools.models.quick import Surroundings, firming
+from advtools.models.quick import firming
+from advtools.models.surroundings import Surroundings
 from advtools.settings import DEFAULT_BOX, EOT, Fabrication
 from advtools.transforms import corruptions
 from advtools.transforms.adaptive import through

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advtools.attacks.view import Scene, View, as_bytes, as_levels, slices
 from advtools.models.predictor import Maps
-from advtools.models.quick import Surroundings
+from advtools.models.surroundings import Surroundings
 
 
 class Lineup:
@@ -47,5 +47,4 @@ class Lineup:
 
     def surroundings(self, which: int, maps: Sequence[Maps]) -> Surroundings:
         """One model's features around each row's window, from its maps of the whole photos."""
-        views = self.views(which)
-        return Surroundings(maps, [view.frame.canvas[1] for view in views], [view.window.tolist() for view in views])
+        return Surroundings(maps, [view.window.tolist() for view in self.views(which)])

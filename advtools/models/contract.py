@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from advtools.errors import InputError
 from advtools.models.predictor import Predictor
-from advtools.models.quick import inputs_of, smoothed
+from advtools.models.quick import smoothed
 from advtools.models.spec import Spec
+from advtools.models.surroundings import inputs_of
 
 MASK_SIDE = 14
 

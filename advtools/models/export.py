@@ -15,8 +15,8 @@ from advtools.files.disk import atomic, write_bytes
 from advtools.models.contract import Detector
 from advtools.models.detections import iou
 from advtools.models.predictor import Graph
-from advtools.models.quick import inputs_of
 from advtools.models.session import Session, with_maps
+from advtools.models.surroundings import inputs_of
 
 
 class _Scored(nn.Module):

@@ -1,25 +1,17 @@
-"""A convolutional network rebuilt for attack steps: the same outputs, from cheaper passes.
+"""A convolutional network rebuilt for attack steps: the same outputs, from cheaper passes."""
 
-It can also be run on a window of the canvas. Zero padding at the window's edge would show every layer a border
-that the photo does not have, so there the deeper layers are given the features of the whole photo instead.
-"""
-
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import count
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advtools.models.predictor import Maps
+from advtools.models.surroundings import Surrounded, during, reach, this_pass
 
 Ramp = tuple[float, float]  # a slope's value at 0, and its rise for each unit
 SHALLOW, DEEP = (0.48, 0.4), (0.44, 0.27)  # a step moves deep features further
-POOLED = 0.5  # of a maximum's gradient is kept: it names one cell, which a long step replaces
-_this_thread = threading.local()  # several batches go through one network at once
 
 
 class _Smoothed(torch.autograd.Function):
@@ -28,7 +20,7 @@ class _Smoothed(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor, ramp: Ramp) -> Tensor:
         context.save_for_backward(values)
-        context.ramp, context.truth = ramp if smoothed() else None, getattr(_this_thread, "truth", None)
+        context.ramp, context.truth = ramp if smoothed() else None, getattr(this_pass, "truth", None)
         return F.silu(values)
 
     @staticmethod
@@ -51,44 +43,6 @@ class _SiLU(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return _Smoothed.apply(values, self.ramp)
-
-
-class _Inset(torch.autograd.Function):
-    """Writes features into the middle of a map that is `reach` cells larger all round."""
-
-    @staticmethod
-    def forward(context: Any, features: Tensor, around: Tensor, layer: "_Padded") -> Tensor:
-        context.middle = (..., *[slice(layer.reach, -layer.reach)] * 2)
-        context.damped = layer.pools and getattr(_this_thread, "truth", None) is None
-        around[context.middle] = features
-        return around.detach()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        gradient = gradients[0][context.middle]
-        return gradient * POOLED if context.damped else gradient, None, None
-
-
-def reach(layer: Any) -> int:
-    """The cells that a convolution or pooling reads beyond each edge of its input."""
-    if isinstance(layer, nn.MaxPool2d) and isinstance(layer.padding, int):
-        return layer.padding
-    return int(layer.padding[0]) if type(layer) is nn.Conv2d and layer.padding[0] == layer.padding[1] else 0
-
-
-class _Padded(nn.Module):
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.layer, self.reach, self.pools = layer, reach(layer), isinstance(layer, nn.MaxPool2d)
-
-    def forward(self, features: Tensor) -> Tensor:
-        layer = self.layer
-        if getattr(_this_thread, "surround", None) is None:
-            return layer(features)
-        wider = _this_thread.surround(self, features)
-        if self.pools:
-            return F.max_pool2d(wider, layer.kernel_size, layer.stride)
-        return F.conv2d(wider, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
 
 
 class _Stem(nn.Module):
@@ -137,65 +91,14 @@ def rebuild(body: nn.Module, surrounded: Sequence[nn.Module] = (), deep: int = 0
     """Swap the layers of a frozen list of blocks in place. Each keeps its name. Blocks are `deep` from that number."""
     for name, layer in list(body.named_modules(remove_duplicate=False))[1:]:
         ramp = DEEP if int(name.partition(".")[0]) >= deep else SHALLOW
-        body.set_submodule(name, _Padded(layer) if layer in surrounded else _rebuilt(layer, ramp))
-
-
-@contextmanager
-def inputs_of(layers: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
-    """What these layers are given in this thread's pass, in order."""
-    maps, caller = [], threading.get_ident()
-
-    def keep(layer: nn.Module, inputs: Any) -> None:
-        if threading.get_ident() == caller:
-            maps.append(inputs[0])
-
-    with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(keep))
-        yield maps
-
-
-@contextmanager
-def _during(name: str, value: Any) -> Iterator[None]:
-    setattr(_this_thread, name, value)
-    try:
-        yield
-    finally:
-        setattr(_this_thread, name, None)
+        body.set_submodule(name, Surrounded(layer) if layer in surrounded else _rebuilt(layer, ramp))
 
 
 def firming(truth: Tensor) -> AbstractContextManager[None]:
     """Around a pass whose slopes are this share of the true ones, and ramps for the rest."""
-    return _during("truth", truth)
+    return during("truth", truth)
 
 
 def smoothed() -> bool:
     """Whether this thread's pass has ramps for slopes: on a window, or while `firming`."""
-    return any(getattr(_this_thread, name, None) is not None for name in ("surround", "truth"))
-
-
-class Surroundings:
-    """What each surrounded layer sees in and around a window of one size, on each of some photos."""
-
-    def __init__(self, maps: Sequence[Maps], widths: Sequence[int], windows: Sequence[Sequence[int]]) -> None:
-        """For each row: the layers' inputs on the whole canvas, its width, and the window on it."""
-        self.rows = list(zip(maps, widths, windows))
-        self.cuts: list[Tensor] = []  # by layer: [B, h, w, C]
-
-    def _cut(self, number: int, layer: _Padded) -> Iterator[Tensor]:
-        for maps, width, window in self.rows:
-            whole = torch.as_tensor(maps[number])
-            left, top, right, bottom = (side * whole.shape[2] // width for side in window)
-            cuts = (-left, right - whole.shape[2], -top, bottom - whole.shape[1])
-            yield F.pad(whole, [side + layer.reach for side in cuts], value=-1e4 * layer.pools).permute(1, 2, 0)
-
-    def around(self, rows: Tensor) -> AbstractContextManager[None]:
-        """Around a pass over the windows of these rows."""
-        numbers = count()
-
-        def surround(layer: _Padded, features: Tensor) -> Tensor:
-            if (number := next(numbers)) == len(self.cuts):
-                self.cuts.append(torch.stack(list(self._cut(number, layer))).to(features))
-            return _Inset.apply(features, self.cuts[number].index_select(0, rows).permute(0, 3, 1, 2), layer)
-
-        return _during("surround", surround)
+    return any(getattr(this_pass, name, None) is not None for name in ("surround", "truth"))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from advtools.models.contract import Detector
-from advtools.models.quick import reach, rebuild
+from advtools.models.quick import rebuild
+from advtools.models.surroundings import reach
 
 
 class Yolo(Detector):

@@ -20,8 +20,9 @@ from advtools.models.contract import Candidates
 from advtools.models.detections import Detections
 from advtools.models.load import load
 from advtools.models.locate import locate
-from advtools.models.quick import firming, reach, rebuild
+from advtools.models.quick import firming, rebuild
 from advtools.models.scoring import predictor
+from advtools.models.surroundings import reach
 from advtools.models.yolo import Yolo
 from advtools.settings import Fabrication
 

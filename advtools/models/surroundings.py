@@ -1,0 +1,110 @@
+"""Runs a network on a window of the canvas.
+
+Zero padding at the window's edge would show every layer a border that the photo does not have, so there the deeper
+layers are given the features of the whole photo instead.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from advtools.models.predictor import Maps
+
+POOLED = 0.5  # of a maximum's gradient is kept: it names one cell, which a long step replaces
+this_pass = threading.local()  # several batches go through one network at once
+
+
+class _Inset(torch.autograd.Function):
+    """Writes features into the middle of a map that is `reach` cells larger all round."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, around: Tensor, layer: "Surrounded") -> Tensor:
+        context.middle = (..., *[slice(layer.reach, -layer.reach)] * 2)
+        context.damped = layer.pools and getattr(this_pass, "truth", None) is None
+        around[context.middle] = features
+        return around.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        gradient = gradients[0][context.middle]
+        return gradient * POOLED if context.damped else gradient, None, None
+
+
+def reach(layer: Any) -> int:
+    """The cells that a convolution or pooling reads beyond each edge of its input."""
+    if isinstance(layer, nn.MaxPool2d) and isinstance(layer.padding, int):
+        return layer.padding
+    return int(layer.padding[0]) if type(layer) is nn.Conv2d and layer.padding[0] == layer.padding[1] else 0
+
+
+class Surrounded(nn.Module):
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer, self.reach, self.pools = layer, reach(layer), isinstance(layer, nn.MaxPool2d)
+
+    def forward(self, features: Tensor) -> Tensor:
+        layer = self.layer
+        if getattr(this_pass, "surround", None) is None:
+            return layer(features)
+        wider = this_pass.surround(self, features)
+        if self.pools:
+            return F.max_pool2d(wider, layer.kernel_size, layer.stride)
+        return F.conv2d(wider, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
+
+
+@contextmanager
+def inputs_of(layers: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
+    """What these layers are given in this thread's pass, in order."""
+    maps, caller = [], threading.get_ident()
+
+    def keep(layer: nn.Module, inputs: Any) -> None:
+        if threading.get_ident() == caller:
+            maps.append(inputs[0])
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(keep))
+        yield maps
+
+
+@contextmanager
+def during(name: str, value: Any) -> Iterator[None]:
+    setattr(this_pass, name, value)
+    try:
+        yield
+    finally:
+        setattr(this_pass, name, None)
+
+
+class Surroundings:
+    """What each surrounded layer sees in and around a window of one size, on each of some photos."""
+
+    def __init__(self, maps: Sequence[Maps], windows: Sequence[Sequence[int]]) -> None:
+        """For each row: the layers' inputs on the whole canvas, and the window on it."""
+        self.rows = list(zip(maps, windows))
+        self.cuts: list[Tensor] = []  # by layer: [B, h, w, C]
+
+    def _cut(self, number: int, layer: Surrounded, cells: int) -> Iterator[Tensor]:
+        """For a layer that sees so many cells across a window."""
+        for maps, window in self.rows:
+            whole = torch.as_tensor(maps[number])
+            left, top, right, bottom = (side * cells // (window[2] - window[0]) for side in window)
+            cuts = (-left, right - whole.shape[2], -top, bottom - whole.shape[1])
+            yield F.pad(whole, [side + layer.reach for side in cuts], value=-1e4 * layer.pools).permute(1, 2, 0)
+
+    def around(self, rows: Tensor) -> AbstractContextManager[None]:
+        """Around a pass over the windows of these rows."""
+        numbers = count()
+
+        def surround(layer: Surrounded, features: Tensor) -> Tensor:
+            if (number := next(numbers)) == len(self.cuts):
+                self.cuts.append(torch.stack(list(self._cut(number, layer, features.shape[3]))).to(features))
+            return _Inset.apply(features, self.cuts[number].index_select(0, rows).permute(0, 3, 1, 2), layer)
+
+        return during("surround", surround)
