@@ -15,7 +15,7 @@ from advtools.models.contract import Candidates, pick
 from advtools.models.detections import Detections
 
 NEAREST = 24  # candidates that share the work
-SHORTLIST = 256
+SHORTLIST = 128
 WEIGHT = 0.6  # of holding, against the goal
 SLACK = 0.3  # log-confidence by which held objects stay clear of the threshold
 

@@ -49,6 +49,8 @@ class Attempt:
         """The steps that it may take in a phase."""
         if self.finished(phase.tidies) or (phase.placed_only and not self.finished(False)):
             return 0
+        if phase.unchecked_only and self.rank[0] >= 0:
+            return 0
         return phase.steps if phase.until is None else min(phase.steps, phase.until - self.steps)
 
 
@@ -58,6 +60,7 @@ class Fabricator:
         self.aim, self.predictors, self.most = aim, predictors, most
         self.phases = phases(aim)
         self.conditions = [*aim.conditions, *[Corruption()] * aim.settings.eot]
+        self.grid = 16 if aim.settings.defences or aim.settings.eot else 1
         self.scene, self.box = lru_cache(256)(self._scene), lru_cache(256)(self._box)
 
     def __call__(
@@ -95,11 +98,11 @@ class Fabricator:
         # covers, but a small window takes more steps, so each side is drawn towards the best all-round length.
         typical = aim.box((SIDE * 3 // 4, SIDE))
         sides = (typical[2:] - typical[:2] + 2 * margin + SPOT) / 2
-        return Scene(aim.models, shape, centred(aim.box(shape), sides / SIDE))
+        return Scene(aim.models, shape, centred(aim.box(shape), sides / SIDE), self.grid)
 
     def _spot(self, attempt: Attempt) -> Scene:
         window = centred(in_pixels(attempt.amiss, attempt.shape), np.full(2, SPOT / SIDE))
-        return Scene(self.aim.models, attempt.shape, window)
+        return Scene(self.aim.models, attempt.shape, window, self.grid)
 
     def _batches(self, phase: Phase, attempts: Sequence[Attempt]) -> list[Sequence[tuple[Attempt, Scene]]]:
         def alike(row: tuple[Attempt, Scene]) -> Hashable:
@@ -154,8 +157,11 @@ class Fabricator:
         fresh = phase.fresh or not any(attempt.steps for attempt in attempts)
         start = clean if fresh else lineup.crop([attempt.work for attempt in attempts])
 
+        seem_done: set[int] = set()
+
         def check(rows: list[int], images: Tensor) -> list[bool]:
             if not whole:  # what a window shows is checked once, at the end
+                seem_done.update(rows)
                 return [True] * len(rows)
             tried = [attempts[row] for row in rows]
             self._referee(tried, lineup.paste(rows, [attempt.work for attempt in tried], images))
@@ -180,8 +186,9 @@ class Fabricator:
             )
             for attempt, work in zip(left, works):
                 attempt.work = work
-            if whole or aim.quick:
-                self._referee(left, works)
+            due = [attempts[row] for row in rows if row in seem_done or not phase.hands_on]
+            if due and (whole or aim.quick):
+                self._referee(due, [attempt.work for attempt in due])
 
 
 def noisy(photo: np.ndarray, eps: int, rng: np.random.Generator) -> np.ndarray:

@@ -2,14 +2,31 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from advtools.attacks.view import Scene, View, as_bytes, as_levels, slices
 from advtools.models.predictor import Maps
 from advtools.models.surroundings import Surroundings
+
+
+class _Parts(torch.autograd.Function):
+    """Parts of a batch that do not overlap. Plain slices would each hand back a whole, channels-first gradient."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor, places: Sequence[tuple[slice, ...]]) -> tuple[Tensor, ...]:
+        context.places, context.shape = places, images.permute(0, 2, 3, 1).shape
+        return tuple(images[place] for place in places)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        whole = gradients[0].new_zeros(context.shape).permute(0, 3, 1, 2)
+        for place, gradient in zip(context.places, gradients):
+            whole[place] = gradient
+        return whole, None
 
 
 class Lineup:
@@ -38,12 +55,12 @@ class Lineup:
     def split(self, images: Tensor, rows: Sequence[int]) -> list[tuple[Scene, list[int], Tensor]]:
         """A batch of these rows by scene: its rows, and their regions alone."""
         groups = [list(own) for _, own in groupby(rows, self.scenes.__getitem__)]
-        parts = []
-        for own, part in zip(groups, images.split([len(own) for own in groups]) if len(groups) > 1 else [images]):
+        places, first = [], 0
+        for own in groups:
             width, height = self.sizes[own[0]]
-            cuts = (0, width - self.width, 0, height - self.height)
-            parts.append((self.scenes[own[0]], own, F.pad(part, cuts) if any(cuts) else part))
-        return parts
+            places.append((slice(first, first := first + len(own)), slice(None), slice(height), slice(width)))
+        parts = [images] if images[places[0]].shape == images.shape else _Parts.apply(images, places)
+        return [(self.scenes[own[0]], own, part) for own, part in zip(groups, parts)]
 
     def surroundings(self, which: int, maps: Sequence[Maps]) -> Surroundings:
         """One model's features around each row's window, from its maps of the whole photos."""

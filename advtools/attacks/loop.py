@@ -81,7 +81,7 @@ def optimise(
         gradient = gradient_of(loss, variable)
         if state.step == first and rule.needs_gradient:
             healthy = usable(gradient)
-        moved = rule(variable.detach(), gradient.nan_to_num(0, 0, 0), loss.detach(), state.memory, state.step, steps)
+        moved = rule(variable.detach(), gradient.nan_to_num_(0, 0, 0), loss.detach(), state.memory, state.step, steps)
         state.variable, state.step = space.project(moved, rows), state.step + 1
         if passed:
             rows, state.variable, *state.memory = (

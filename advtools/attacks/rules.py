@@ -61,10 +61,12 @@ class Momentum(Rule):
     ) -> Tensor:
         pixels = tuple(range(1, gradient.ndim))
         if not step:  # a smaller photo is padded in its batch, with pixels that have no gradient
-            memory[:] = [gradient, gradient.sign().abs_().sum(pixels, keepdim=True).clamp_(min=1)]
-        kept, typical = self.momentum if step else 0, gradient.abs().sum(pixels, keepdim=True) / memory[1] + 1e-30
-        memory[0] = (gradient * (self.sharpness * (1 - kept) / typical)).add_(memory[0], alpha=kept)
-        return variable.add(memory[0].clamp(-1, 1), alpha=-self.size / (1 + step / self.half_life))
+            memory[:] = [torch.zeros_like(gradient), gradient.sign().abs_().sum(pixels, keepdim=True).clamp_(min=1)]
+        scratch = gradient.abs()  # used again below: fresh memory of this size costs more than the arithmetic
+        kept, typical = self.momentum if step else 0, scratch.sum(pixels, keepdim=True) / memory[1] + 1e-30
+        memory[0].mul_(kept).addcmul_(gradient, self.sharpness * (1 - kept) / typical)
+        direction = torch.clamp(memory[0], -1, 1, out=scratch)
+        return torch.add(variable, direction, alpha=-self.size / (1 + step / self.half_life), out=scratch)
 
 
 @dataclass(frozen=True)

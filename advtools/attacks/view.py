@@ -113,12 +113,12 @@ def _reframed(images: Tensor, box: np.ndarray, wanted: np.ndarray, fill: float) 
 class Scene:
     """The views of all the models attacked together, and the region of the photo that they need."""
 
-    def __init__(self, models: Sequence[Detector], shape: Shape, window: Window | None = None) -> None:
+    def __init__(self, models: Sequence[Detector], shape: Shape, window: Window | None = None, grid: int = 16) -> None:
+        """On JPEG's `grid`, compressing the region is compressing the photo."""
         self.shape, self.device = shape, models[0].device
         self.views = [View(model, shape, window) for model in models]
         needs = np.array([view.needs() for view in self.views])
-        # Cut on JPEG's grid, so that compressing the region is compressing the photo.
-        self.region = _outward(np.r_[needs[:, :2].min(0), needs[:, 2:].max(0)], 16, shape)
+        self.region = _outward(np.r_[needs[:, :2].min(0), needs[:, 2:].max(0)], grid, shape)
 
     def crop(self, photos: Sequence[np.ndarray]) -> Tensor:
         """The region of 8-bit photos, as levels [B, 3, h, w] on the device."""

@@ -143,7 +143,7 @@ class YoloV5(Yolo):
         """The cells about the middle of a box, and those of most objectness. The rest are most of the head's work."""
         objectness = F.linear(features, conv.weight[4 :: self.head.no].flatten(1), conv.bias[4 :: self.head.no])
         central = (places + 0.5 - near.view(-1, 2, 2).mean(1, keepdim=True)).abs().amax(2) < 2.5
-        return objectness.float().amax(2).masked_fill(central, 1e4).topk(min(128, len(places)), sorted=False).indices
+        return objectness.float().amax(2).masked_fill(central, 1e4).topk(min(56, len(places)), sorted=False).indices
 
     def exported(self, canvas: Tensor, conf: Tensor) -> tuple[Tensor, ...]:
         """Works out objectness everywhere, and the other 84 outputs only where that passes: a fifth less time."""

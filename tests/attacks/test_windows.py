@@ -1,6 +1,9 @@
 """Steps on windows and on batches of mixed shapes must be the steps of each whole photo by itself."""
 
 import copy
+import functools
+from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,11 +92,11 @@ def test_a_photo_that_resists_takes_just_the_steps_allowed(model, method, steps)
 
 
 def test_steps_that_one_phase_leaves_go_to_the_next(model):
-    window, spot, *_ = phases(Aim(Fabrication(steps=7), [model], ["person"]))
-    attempt = Attempt(None, None, [], [], None)
-    assert attempt.allowed(window) == 7
+    _, window, spot, *_ = phases(Aim(Fabrication(steps=7), [model], ["person"]))
+    attempt = Attempt(None, None, [], [], None, steps=4)
+    assert attempt.allowed(window) == 3
     attempt.steps, attempt.rank = 5, (2, -1)
-    assert attempt.allowed(spot) == 2
+    assert (attempt.allowed(window), attempt.allowed(spot)) == (0, 2)
     attempt.rank = (2, 0)
     assert attempt.allowed(spot) == 0
 
@@ -111,16 +114,34 @@ def test_a_window_without_the_wanted_box_only_holds(model, photos):
     assert loss[0] == 0 < loss[1] and ready.tolist() == [True, False]
 
 
-def test_spots_mend_what_the_window_disturbed(assets):
+@pytest.fixture(scope="module")
+def after_phases(assets):
+    """Ten real photos' attempts after the first so many phases, and how often each was checked."""
     model = load(locate(assets / "models/yolov5n.pt"))
     photos = [images.decode(path.read_bytes()) for path in sorted((assets / "data/coco-fit/images").iterdir())[:10]]
-    fabricate = Fabricator(Aim(Fabrication(eps=4), [model], ["cat"]), [model.predictor(True)], 1)
-    surveys, harm = [[own] for own in model.predictor(True).survey(photos)], []
-    for count in (3, 1):
+    surveys = [[own] for own in model.predictor(True).survey(photos)]
+
+    @functools.cache
+    def run(count):
+        fabricate = Fabricator(Aim(Fabrication(eps=4), [model], ["cat"]), [model.predictor(True)], 1)
         del fabricate.phases[count:]
         assert not any(phase.whole for phase in fabricate.phases)
-        harm.append(-sum(own.rank[1] for own in fabricate(photos, surveys, [np.random.default_rng(0)] * 10)))
-    assert harm[0] < harm[1]
+        with mock.patch.object(fabricate, "_referee", wraps=fabricate._referee) as referee:
+            attempts = fabricate(photos, surveys, [np.random.default_rng(0)] * 10)
+        return attempts, Counter(id(attempt) for call in referee.call_args_list for attempt in call.args[0])
+
+    return run
+
+
+def test_a_photo_is_checked_once_whichever_window_ends_it(after_phases):
+    attempts, checks = after_phases(2)
+    assert min(own.steps for own in attempts) <= 4 < max(own.steps for own in attempts)
+    assert [checks[id(own)] for own in attempts] == [1] * 10
+
+
+def test_spots_mend_what_the_windows_disturbed(after_phases):
+    before, after = (-sum(own.rank[1] for own in after_phases(count)[0]) for count in (2, 4))
+    assert after < before
 
 
 def test_slopes_that_have_firmed_are_the_true_ones(model, photos):
@@ -205,6 +226,16 @@ def test_mixed_shapes_share_a_whole_canvas(model, photos):
     ):
         assert scene.shape == photos[1 + row].shape[:2]
         torch.testing.assert_close(scene.views[0].canvas(part, scene.region)[0], expected, atol=1.1 / 255, rtol=0)
+
+
+def test_each_part_of_a_batch_hands_its_gradient_back_in_place(model, photos):
+    _, lineup = lined_up(model, photos, 16)
+    batch = lineup.crop(photos).requires_grad_()
+    expected, total = torch.zeros_like(batch), 0
+    for weight, (_, rows, part) in enumerate(lineup.split(batch, range(5)), 1):
+        expected[rows, :, : part.shape[2], : part.shape[3]] = weight
+        total = total + weight * part.sum()
+    assert not expected.all() and torch.equal(torch.autograd.grad(total, batch)[0], expected)
 
 
 def test_a_batch_is_scored_as_its_photos_are(model, photos):
