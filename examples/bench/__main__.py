@@ -10,10 +10,10 @@ import torch
 
 from advtools.report.tables import markdown_table
 from advtools.threads import cores
-from bench import clothing, fabrication, gpu, scoring
+from bench import clothing, fabrication, gpu, race, scoring
 from bench.common import OUT
 
-USUAL = fabrication.JOBS | clothing.JOBS | scoring.JOBS
+USUAL = race.JOBS | fabrication.JOBS | clothing.JOBS | scoring.JOBS
 JOBS = USUAL | gpu.JOBS
 
 if __name__ == "__main__":

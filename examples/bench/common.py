@@ -23,9 +23,10 @@ VAL, FIT = (sorted((ASSETS / f"data/coco-{name}/images").glob("*.jpg")) for name
 LABELS = ASSETS / "data/coco-val/instances.json"
 CLASSES = ("bird", "cat", "car", "cow", "dog", "laptop", "motorcycle", "teddy bear")
 Row = tuple[str, str, str]
+Scenario = tuple[str, tuple[float, ...], Sequence[Path]]  # the class, its box and its photos
 
 
-def scenarios(photos: Sequence[Path]) -> list[tuple[str, tuple[float, ...], Sequence[Path]]]:
+def scenarios(photos: Sequence[Path]) -> list[Scenario]:
     """Each class with an eighth of the photos and its own box, whose sides are 0.2 to 0.5 of the photo's."""
     rng, made = np.random.default_rng(2027), []
     for number, target in enumerate(CLASSES):
@@ -66,3 +67,7 @@ def pooled(rows: Sequence[dict[str, Any]], key: str) -> str:
 def side_effects(rows: Sequence[dict[str, Any]]) -> str:
     extra = mean([photo["extra"] for row in rows for photo in row["images"] if not photo["already"]])
     return f"kept outside the box {pooled(rows, 'kept_outside')}; extra {extra['mean']:.2f} a photo"
+
+
+def outcome(rows: Sequence[dict[str, Any]]) -> str:
+    return f"placed {pooled(rows, 'placed')}; {side_effects(rows)}"

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from advtools import stages
 from advtools.files import photos
-from bench.common import CLASSES, VAL, YOLO, Row, pooled, repeated, scenarios, side_effects, timed
-from bench.fabrication import art, attention_file
+from bench.common import CLASSES, VAL, YOLO, Row, outcome, pooled, repeated, scenarios, timed
+from bench.fabrication import attention_file
+from bench.race import art
 
 
 def throughput(out: Path) -> Iterator[Row]:
@@ -18,7 +19,7 @@ def throughput(out: Path) -> Iterator[Row]:
     job = f"direct, eps 4, {len(files)} runs of {count} photos"
     yield job, f"seconds by run {' '.join(f'{own:.1f}' for own in seconds)}", f"{sum(seconds) / len(files) / count:.4f}"
     rows = stages.evaluate(files)["results"]
-    yield job, f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", "-"
+    yield job, outcome(rows), "-"
 
 
 def every_class(out: Path) -> Iterator[Row]:
@@ -28,7 +29,7 @@ def every_class(out: Path) -> Iterator[Row]:
         stages.attack(VAL, model=YOLO, target=target, box=box, eps=1, output=out / f"{target}.h5")
         rows += stages.evaluate(out / f"{target}.h5")["results"]
         yield f"direct, eps 1, {target}", f"placed {pooled(rows[-1:], 'placed')}", "-"
-    yield "direct, eps 1, every class on every photo", f"placed {pooled(rows, 'placed')}; {side_effects(rows)}", "-"
+    yield "direct, eps 1, every class on every photo", outcome(rows), "-"
 
 
 def art_batched(out: Path) -> Iterator[Row]:

@@ -1,0 +1,111 @@
+"""ART's success and time, and ours beside them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from advtools import stages
+from advtools.files import photos
+from advtools.jobs.each import batches
+from advtools.metrics.success import Fabricated, judge
+from advtools.models.detections import in_pixels
+from advtools.models.load import load
+from advtools.models.locate import locate
+from advtools.models.scoring import predictor
+from bench.common import FIT, VAL, YOLO, Row, Scenario, outcome, scenarios, share, timed
+
+LIMITS = (None, 10)  # our `--steps`: the default, and the fewest that place 95% on coco-fit
+
+
+class Art:
+    """Only ART's `generate` is timed: no decoding, checking or writing, all of which our own times include."""
+
+    def __init__(self, eps: int, step_size: float, decay: float | None, marks: Sequence[int]) -> None:
+        self.eps, self.step_size, self.decay, self.marks = eps, step_size, decay, marks
+        self.model, self.scorer, self.count = load(locate(YOLO)), predictor(locate(YOLO)), 0
+        self.seconds: dict[int, list[float]] = {steps: [] for steps in marks}  # of each scenario
+        self.verdicts: dict[int, list[Fabricated]] = {steps: [] for steps in marks}
+
+    def run(self, scenario: Scenario) -> None:
+        from bench import peer
+
+        (target, box, own), setting = scenario, peer.Setting(self.step_size, self.decay)
+        self.count += len(own)
+        for seconds in self.seconds.values():
+            seconds.append(0.0)
+        for batch in batches(photos.collect(own), 8):
+            pixels = [entry.load().pixels() for entry in batch]
+            clean, wanted = [self.scorer.detect(photo) for photo in pixels], in_pixels(box, pixels[0].shape)
+            iterates = peer.pgd(self.model, pixels, target, box, self.eps, setting, self.marks)
+            for steps, (taken, results) in iterates.items():
+                self.seconds[steps][-1] += taken
+                self.verdicts[steps] += [
+                    judge(before, self.scorer.detect(np.ascontiguousarray(result)), target, wanted)
+                    for before, result in zip(clean, results)
+                    if not before.is_a(target).any()
+                ]
+
+    def rows(self) -> Iterator[Row]:
+        for steps, own in self.verdicts.items():
+            kept = share(sum(v.outside - v.lost_outside for v in own), sum(v.outside for v in own))
+            yield (
+                f"ART PGD, eps {self.eps}, {steps} steps of {self.step_size:g}, momentum {self.decay}",
+                f"placed {share(sum(v.placed for v in own), len(own))}; kept outside the box {kept}; "
+                f"extra {np.mean([v.extra for v in own]):.2f} a photo",
+                f"{sum(self.seconds[steps]) / self.count:.3f}",
+            )
+
+    def to_95(self) -> list[float]:
+        """Each scenario's seconds at the fewest steps that place 95%, or else at the most that were tried."""
+        enough = (steps for steps, own in self.verdicts.items() if np.mean([v.placed for v in own]) >= 0.95)
+        return self.seconds[min(enough, default=max(self.marks))]
+
+
+def art(images: Sequence[Path], eps: int, step_size: float, decay: float | None, marks: Sequence[int]) -> Iterator[Row]:
+    runs = Art(eps, step_size, decay, marks)
+    for scenario in scenarios(images):
+        runs.run(scenario)
+    return runs.rows()
+
+
+def times_faster(theirs: Sequence[float], ours: Sequence[float]) -> str:
+    """The ratio of the sums of paired times, with a 95% bootstrap interval over the pairs."""
+    drawn = np.random.default_rng(0).choice(np.c_[theirs, ours], (10_000, len(ours))).sum(1)
+    low, high = np.percentile(drawn[:, 0] / drawn[:, 1], (2.5, 97.5))
+    return f"{sum(theirs) / sum(ours):.1f} ({low:.1f}-{high:.1f}) times faster"
+
+
+def speed(out: Path) -> Iterator[Row]:
+    """A shared machine's speed drifts by the minute, so each class's ART run lies between two of ours."""
+    stages.attack(FIT[:1], model=YOLO, target="cat", steps=1, output=out / "warm-up.h5")
+    rival, seconds = Art(4, 1.0, 0.8, (10, 11, 12, 13, 14)), defaultdict(list)
+
+    def ours(turn: str, target: str, box: Sequence[float], own: Sequence[Path]) -> None:
+        for steps in LIMITS:
+            options = {"model": YOLO, "target": target, "box": box, "eps": 4, "steps": steps}
+            seconds[steps].append(timed(stages.attack, own, output=out / f"{turn}-{steps}-{target}.h5", **options))
+
+    for scenario in scenarios(VAL):
+        ours("before", *scenario)
+        rival.run(scenario)
+        ours("after", *scenario)
+    yield from rival.rows()
+    for steps in LIMITS:
+        rows = stages.evaluate(sorted(out.glob(f"before-{steps}-*.h5")))["results"]
+        taken = np.reshape(seconds[steps], (-1, 2)).mean(1).tolist()
+        job = "direct, eps 4" + (f", at most {steps} steps" if steps else "")
+        yield job, f"{outcome(rows)}; {times_faster(rival.to_95(), taken)}", f"{sum(taken) / len(VAL):.3f}"
+    whole = timed(stages.attack, VAL, model=YOLO, target="dog", eps=4, output=out / "one-run.h5")
+    rows = stages.evaluate(out / "one-run.h5")["results"]
+    yield "direct, eps 4, all photos in one run", outcome(rows), f"{whole / len(VAL):.3f}"
+
+
+def art_tuning(out: Path) -> Iterator[Row]:
+    for size in (0.5, 1.0, 2.0):
+        for decay in (None, 0.5, 0.8):
+            yield from art(FIT[:16], 4, size, decay, (5, 10, 15, 20))
+
+
+JOBS = {"speed": speed, "art-eps1": lambda out: art(VAL[:32], 1, 0.25, 0.8, (20, 40)), "art-tuning": art_tuning}
