@@ -79,14 +79,14 @@ class Aim:
         model, method, conf = self.models[which], self.settings.method, self.settings.conf
         by_view = {view: self.box(view.frame.photo) for view in set(views)}
         wanted = [by_view[view] for view in views]
-        boxes = np.array([view.moved(box) for view, box in zip(views, wanted)], np.float32)
+        pairs = [view.moved(np.array([box, [0, 0, *view.frame.photo[::-1]]])) for view, box in zip(views, wanted)]
+        boxes, photos = torch.from_numpy(np.array(pairs, np.float32)).to(model.device).split(1, 1)
         number = model.spec.names.index(self.targets[which])
-        goals = Goal(number, torch.from_numpy(boxes[:, None]).to(model.device), min(conf + MARGIN, 0.999), merit)
         distance = FeatureLoss(self.guides[which], views) if method == "tfa" else None
         hold = Hold(views, clean, wanted, conf) if clean and method == "direct" else None
 
         def losses(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            goal = replace(goals, box=goals.box[rows])
+            goal = Goal(number, boxes[rows], min(conf + MARGIN, 0.999), merit, photos[rows])
             if distance:  # the candidates only say when to stop: no gradient comes from them
                 maps, seen = model.run(canvas, distance.layers, self.settings.preset != "paper", goal.box[:, 0], fast)
                 return distance(maps, rows), goal.reached(seen) if seen else torch.zeros_like(rows, dtype=torch.bool)

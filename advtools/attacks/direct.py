@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -41,6 +41,7 @@ class Merit:
     fit: float = 0.75  # IoU beyond which a box need not improve
     by_fit: float = 3  # the weight of that IoU, against confidence
     coarse: bool = False  # only a pyramid's coarsest level, whose cells see the most pixels
+    roams: int = 0  # how many of the candidates are chosen by merit, and not by overlap
     ease: float = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
 
 
@@ -52,14 +53,25 @@ class Goal:
     box: Tensor  # [4], or one for each image: [B, 1, 4]
     conf: float
     merit: Merit = Merit()
+    photo: Tensor | None = None  # the box to which the prediction path clips all others, shaped like `box`
+
+    def _merit(self, log_conf: Tensor, fit: Tensor) -> Tensor:
+        return log_conf + self.merit.by_fit * (fit.clamp(max=self.merit.fit) + 1e-3).log()
 
     def shortlist(self, found: Candidates) -> Candidates:
-        """All that a loss here looks at: first the candidates nearest the box, then the most confident ones."""
+        """All that a loss here looks at: first the candidates that share the work, then the most confident ones."""
         count = found.boxes.shape[1]
+        if self.photo is not None:
+            corners = found.boxes.unflatten(2, (2, 2)).clamp(*self.photo[..., None, :].split(2, -1))
+            found = replace(found, boxes=corners.flatten(2))
         # Levels come finest first, each with a quarter of the cells of the one before.
         first = count - max(count // 21, min(NEAREST, count)) if self.merit.coarse else 0
         with torch.no_grad():
-            near = box_iou(found.boxes[:, first:], self.box).topk(min(NEAREST, count)).indices + first
+            rank = fit = box_iou(found.boxes[:, first:], self.box)
+            if self.merit.roams:
+                closest = fit.topk(min(NEAREST - self.merit.roams, count)).indices
+                rank = self._merit(found.log_conf(self.number)[:, first:], fit).scatter(1, closest, 1)
+            near = rank.topk(min(NEAREST, count)).indices + first
             rows = found.log_conf().scatter(1, near, 1).topk(min(SHORTLIST, count)).indices
         return found.take(rows)
 
@@ -69,8 +81,7 @@ class Goal:
         log_conf, fit = near.log_conf(self.number), box_iou(near.boxes, self.box)
         is_target = torch.arange(near.logits.shape[2], device=self.box.device) == self.number
         lead = near.logits[..., self.number] - near.logits.masked_fill(is_target, -30).amax(-1)
-        merit = log_conf + self.merit.by_fit * (fit.clamp(max=self.merit.fit) + 1e-3).log()
-        merit = merit + F.logsigmoid(lead + 2) * (log_conf > -2)
+        merit = self._merit(log_conf, fit) + F.logsigmoid(lead + 2) * (log_conf > -2)
         if near.proposal is not None:
             merit = merit + F.logsigmoid(near.proposal)
 
@@ -83,7 +94,8 @@ class Goal:
         eclipse = ((top - 3 * (rival_fit + 1e-3).log()) * rivals).sum(1) / rivals.sum(1).clamp(min=1)
         ready = (best[:, 0] > math.log(self.conf)) & ~rivals.any(1)
         focus = self.merit.focus + self.merit.sharpening * log_conf.detach().amax(1).exp()
-        return eclipse - (merit * focus[:, None]).logsumexp(1) / focus, ready
+        # A mean, so that the loop can compare steps: a soft maximum has this gradient, but falls as the focus rises.
+        return eclipse - (merit * (merit.detach() * focus[:, None]).softmax(1)).sum(1), ready
 
     @torch.no_grad()
     def reached(self, found: Candidates) -> Tensor:

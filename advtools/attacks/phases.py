@@ -90,14 +90,13 @@ def _last_resorts(aim: Aim, size: float) -> list[Phase]:
             Phase(aim.settings.steps or 120, Momentum(size / 3, 30, 0.9), merit=Merit(6)),
         ]
     # A stalled photo has backed the wrong candidate, so each restart favours others.
-    coarse = Merit(0.3, sharpening=20, fit=0.56, by_fit=6, coarse=True)
+    barely = Merit(0.2, sharpening=15, fit=0.515, by_fit=10, roams=12)
     restarts = [
-        (40, 0.5, replace(THRIFTY, coarse=True)),
-        (60, 0.5, THRIFTY),
-        (100, 0.7, replace(coarse, coarse=False)),
-        (aim.settings.steps or 250, 0.7, coarse),
+        (40, Momentum(1.1 * size, 15, 0.5, 5), 30, replace(THRIFTY, coarse=True)),
+        (60, Momentum(1.1 * size, 20, 0.5, 5), 40, THRIFTY),
+        (100, Momentum(1.5 * size, 25, 0.6, 10), 20, replace(barely, by_fit=6)),
+        (aim.settings.steps or 250, Momentum(2 * size, 40, 0.6, 10), 20, replace(barely, coarse=True)),
     ]
     return [
-        Phase(steps, Momentum(1.1 * size, span / 2, momentum, 5), fast=True, fresh=True, firms=span, merit=merit)
-        for (steps, momentum, merit), span in zip(restarts, (30, 40, 60, 120))
+        Phase(steps, rule, fast=True, fresh=True, firms=firms, merit=merit) for steps, rule, firms, merit in restarts
     ]
