@@ -1,6 +1,7 @@
 """ART's targeted PGD on a classic YOLOv5 model, set up as ART's own YOLO example is: with YOLOv5's training loss.
 
-ART gets every advantage that it can use: our fused, frozen, channels-last network and batches of equal shape.
+ART gets every advantage that it can use: our fused, frozen, channels-last network, bfloat16 where we use it, and
+batches of equal shape.
 """
 
 import time
@@ -39,9 +40,10 @@ def training_loss(model: YoloV5, found: Candidates, canvas: Sequence[int], numbe
         }
         own = [(j * columns + i) * len(anchors) + a for i, j in cells if i < columns and j < rows for a in fitting]
         level = slice(first, first := first + rows * columns * len(anchors))
-        wanted = torch.zeros_like(found.objectness[:, level])
+        objectness = found.objectness[:, level].float()
+        wanted = torch.zeros_like(objectness)
         if own:
-            boxes, logits = found.boxes[:, level][:, own], found.logits[:, level][:, own]
+            boxes, logits = found.boxes[:, level][:, own], found.logits[:, level][:, own].float()
             miss = complete_box_iou_loss(boxes, box.expand_as(boxes))
             wanted[:, own] = (1 - miss.detach()).clamp(min=0)
             classes = F.one_hot(torch.tensor(number, device=box.device), logits.shape[2]).float().expand_as(logits)
@@ -50,7 +52,7 @@ def training_loss(model: YoloV5, found: Candidates, canvas: Sequence[int], numbe
                 + GAINS["box"] * miss.mean()
                 + GAINS["class"] * F.binary_cross_entropy_with_logits(logits, classes)
             )
-        total = total + balance * F.binary_cross_entropy_with_logits(found.objectness[:, level], wanted)
+        total = total + balance * F.binary_cross_entropy_with_logits(objectness, wanted)
     return total * len(found.boxes)
 
 
@@ -68,7 +70,8 @@ class _WithLoss(nn.Module):
             self.kept[self.step] = (time.perf_counter(), images.detach().cpu().numpy() * 255)
         self.step += 1
         canvas = self.scene.views[0].canvas(images, self.scene.region)
-        found = self.held[0].candidates(canvas)
+        with self.held[0].precision():
+            found = self.held[0](canvas.contiguous(memory_format=torch.channels_last))
         return {"loss_total": training_loss(self.held[0], found, canvas.shape[2:], self.number, self.box)}
 
 
