@@ -58,8 +58,8 @@ class Art:
             )
 
     def to_95(self) -> list[float]:
-        """Each scenario's seconds at the fewest steps that place 95%, or else at the most that were tried."""
-        enough = (steps for steps, own in self.verdicts.items() if np.mean([v.placed for v in own]) >= 0.95)
+        """Each scenario's seconds at the fewest steps that place 95.0% as printed, or else at the most tried."""
+        enough = (steps for steps, own in self.verdicts.items() if np.mean([v.placed for v in own]).round(3) >= 0.95)
         return self.seconds[min(enough, default=max(self.marks))]
 
 
@@ -80,7 +80,7 @@ def times_faster(theirs: Sequence[float], ours: Sequence[float]) -> str:
 def speed(out: Path) -> Iterator[Row]:
     """A shared machine's speed drifts by the minute, so each class's ART run lies between two of ours."""
     stages.attack(FIT[:1], model=YOLO, target="cat", steps=1, output=out / "warm-up.h5")
-    rival, seconds = Art(4, 1.0, 0.8, (10, 11, 12, 13, 14)), defaultdict(list)
+    rival, seconds = Art(4, 1.0, 0.8, (11, 12, 13, 14, 15, 16)), defaultdict(list)
 
     def ours(turn: str, target: str, box: Sequence[float], own: Sequence[Path]) -> None:
         for steps in LIMITS:
