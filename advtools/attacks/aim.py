@@ -58,6 +58,11 @@ class Aim:
         """The states in which the photo has to fool the models."""
         return corruptions.in_turn([*self.settings.defences, *[EOT] * self.settings.eot])
 
+    @property
+    def corrupted(self) -> bool:
+        """Whether any of those states alters the photo."""
+        return bool(self.settings.defences or self.settings.eot)
+
     @cached_property
     def quick(self) -> bool:
         """Whether windows can be attacked in their true surroundings, and photos of any shape share a batch."""

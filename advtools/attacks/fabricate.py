@@ -60,7 +60,7 @@ class Fabricator:
         self.aim, self.predictors, self.most = aim, predictors, most
         self.phases = phases(aim)
         self.conditions = [*aim.conditions, *[Corruption()] * aim.settings.eot]
-        self.grid = 16 if aim.settings.defences or aim.settings.eot else 1
+        self.grid = 16 if aim.corrupted else 1
         self.scene, self.box = lru_cache(256)(self._scene), lru_cache(256)(self._box)
 
     def __call__(

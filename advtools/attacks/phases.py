@@ -71,7 +71,7 @@ def _opening(aim: Aim, size: float) -> list[Phase]:
     if eps < 3:  # a small budget needs more pixels, and more careful steps
         windows = [replace(window, steps=20, rule=Momentum(1.1 * size, 20 / eps**2, 0.5, 5), firms=20, merit=THRIFTY)]
     # Real compression would wipe out changes as slight as a mending step's.
-    mends = tidy and not (aim.settings.defences or aim.settings.eot)
+    mends = tidy and not aim.corrupted
     return [*windows, *_mending(size) * mends, *whole]
 
 

@@ -34,9 +34,9 @@ def _direct(
     return [row for row in rows if row["corruption"] == (corrupt or ["none"])[0]], f"{seconds / len(images):.3f}"
 
 
-def direct(out: Path, eps: int) -> Iterator[Row]:
-    rows, seconds = _direct(out, YOLO, VAL, eps=eps)
-    yield f"direct, eps {eps}", outcome(rows), seconds
+def eps1(out: Path) -> Iterator[Row]:
+    rows, seconds = _direct(out, YOLO, VAL, eps=1)
+    yield "direct, eps 1", outcome(rows), seconds
 
 
 def eot(out: Path) -> Iterator[Row]:
@@ -94,7 +94,7 @@ def universal(out: Path, method: str, eps: int) -> Iterator[Row]:
 
 
 JOBS = {
-    "eps1": partial(direct, eps=1),
+    "eps1": eps1,
     "tfa": tfa,
     "eot": eot,
     "detr": detr,
