@@ -20,6 +20,7 @@ from advtools.files.pattern import SIDE
 from advtools.metrics.success import disturbed, shown
 from advtools.models.detections import Detections, in_fractions, in_pixels
 from advtools.models.predictor import Maps, Predictor
+from advtools.models.session import Passes
 from advtools.transforms.corruptions import Corruption
 
 
@@ -35,12 +36,16 @@ class Attempt:
     steps: int = 0
     gradient: bool = True
     rank: tuple[int, int] = (-1, 0)  # of `photo`: 0 failed, 1 anywhere, 2 placed; then minus the objects disturbed
-    photo: np.ndarray = field(init=False)  # the best that the real prediction path has seen
+    photo: np.ndarray = field(init=False)  # the best that the real prediction path has seen, if it saw any
     amiss: np.ndarray = field(init=False)  # a box that the last check found wrong, in fractions
 
     @property
     def shape(self) -> Shape:
         return self.work.shape[:2]
+
+    @property
+    def checked(self) -> bool:
+        return self.rank[0] >= 0
 
     def finished(self, tidy: bool) -> bool:
         return self.rank >= (2, 0) if tidy else self.rank[0] == 2
@@ -49,16 +54,16 @@ class Attempt:
         """The steps that it may take in a phase."""
         if self.finished(phase.tidies) or (phase.placed_only and not self.finished(False)):
             return 0
-        if phase.unchecked_only and self.rank[0] >= 0:
-            return 0
         return phase.steps if phase.until is None else min(phase.steps, phase.until - self.steps)
 
 
 class Fabricator:
-    def __init__(self, aim: Aim, predictors: Sequence[Predictor], most: int) -> None:
-        """At `most` so many whole photos go through a model at once."""
+    def __init__(
+        self, aim: Aim, predictors: Sequence[Predictor], most: int, passes: Sequence[Passes | None] = ()
+    ) -> None:
+        """At `most` so many whole photos go through a model at once. A model's `passes` take its steps on windows."""
         self.aim, self.predictors, self.most = aim, predictors, most
-        self.phases = phases(aim)
+        self.phases, self.passes = phases(aim), passes
         self.conditions = [*aim.conditions, *[Corruption()] * aim.settings.eot]
         self.grid = 16 if aim.corrupted else 1
         self.scene, self.box = lru_cache(256)(self._scene), lru_cache(256)(self._box)
@@ -77,11 +82,11 @@ class Fabricator:
         for phase in self.phases:
             for batch in self._batches(phase, [attempt for attempt in attempts if attempt.allowed(phase)]):
                 self._run(phase, *zip(*batch))
-        if not self.phases:
-            for attempt in attempts:
+        for attempt in attempts:
+            if not self.phases:
                 attempt.photo = noisy(attempt.victim.photo, self.aim.settings.eps, attempt.rng)
-        elif unseen := [attempt for attempt in attempts if attempt.rank[0] < 0]:
-            self._referee(unseen, [attempt.work for attempt in unseen])
+            elif not attempt.checked:
+                attempt.photo = attempt.victim.enlarged(attempt.work)
         return attempts
 
     def _box(self, shape: Shape) -> np.ndarray:
@@ -147,7 +152,8 @@ class Fabricator:
         wanted = [self._wanted(which, phase, attempt) for attempt in attempts if phase.holds or phase.plan is not None]
         surroundings = None
         if self.aim.quick and not phase.whole:
-            surroundings = lineup.surroundings(which, [attempt.maps[which] for attempt in attempts])
+            passes = self.passes[which] if self.passes and not phase.firms else None  # their slopes stay ramps
+            surroundings = lineup.surroundings(which, [attempt.maps[which] for attempt in attempts], passes)
         return self.aim.term(which, lineup.views(which), phase.fast, wanted, phase.merit, surroundings)
 
     def _run(self, phase: Phase, attempts: Sequence[Attempt], scenes: Sequence[Scene]) -> None:
@@ -157,11 +163,8 @@ class Fabricator:
         fresh = phase.fresh or not any(attempt.steps for attempt in attempts)
         start = clean if fresh else lineup.crop([attempt.work for attempt in attempts])
 
-        seem_done: set[int] = set()
-
         def check(rows: list[int], images: Tensor) -> list[bool]:
             if not whole:  # what a window shows is checked once, at the end
-                seem_done.update(rows)
                 return [True] * len(rows)
             tried = [attempts[row] for row in rows]
             self._referee(tried, lineup.paste(rows, [attempt.work for attempt in tried], images))
@@ -175,6 +178,7 @@ class Fabricator:
             attempts[0].allowed(phase),
             check if phase.stops_early else None,
             keep_best=phase.stops_early and whole,
+            least=int(not phase.fresh and attempts[0].checked),  # a check has just found fault with the start
         )
         for attempt, steps, gradient in zip(attempts, outcome.steps, outcome.gradient):
             attempt.gradient = attempt.gradient if attempt.steps else gradient
@@ -186,7 +190,8 @@ class Fabricator:
             )
             for attempt, work in zip(left, works):
                 attempt.work = work
-            due = [attempts[row] for row in rows if row in seem_done or not phase.hands_on]
+            # With no step left and no earlier result to beat, a check would decide nothing.
+            due = [attempt for attempt in left if attempt.steps != phase.until or attempt.checked]
             if due and (whole or aim.quick):
                 self._referee(due, [attempt.work for attempt in due])
 

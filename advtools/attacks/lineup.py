@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from advtools.attacks.view import Scene, View, as_bytes, as_levels, slices
+from advtools.models.passes import Delegated
 from advtools.models.predictor import Maps
+from advtools.models.session import Passes
 from advtools.models.surroundings import Surroundings
 
 
@@ -62,6 +64,7 @@ class Lineup:
         parts = [images] if images[places[0]].shape == images.shape else _Parts.apply(images, places)
         return [(self.scenes[own[0]], own, part) for own, part in zip(groups, parts)]
 
-    def surroundings(self, which: int, maps: Sequence[Maps]) -> Surroundings:
+    def surroundings(self, which: int, maps: Sequence[Maps], passes: Passes | None = None) -> Surroundings:
         """One model's features around each row's window, from its maps of the whole photos."""
-        return Surroundings(maps, [view.window.tolist() for view in self.views(which)])
+        windows = [view.window.tolist() for view in self.views(which)]
+        return Delegated(maps, windows, passes) if passes else Surroundings(maps, windows)

@@ -51,8 +51,9 @@ def optimise(
     check: Check | None = None,
     keep_best: bool = True,
     after_step: Callable[[State], None] | None = None,
+    least: int = 0,
 ) -> Outcome:
-    """Minimise the objective. The host waits for the device only to run a `check`, or to keep the best."""
+    """Minimise the objective. The host waits for the device only to keep the best, or to `check`, from step `least`."""
     count, first = len(state.variable), state.step
     playing, rows = list(range(count)), torch.arange(count, device=state.variable.device)
     result, lowest, used = list(state.variable), [math.inf] * count, [steps] * count
@@ -68,7 +69,7 @@ def optimise(
                 lowest[row], result[row] = value, state.variable[place].clone()
 
         passed = []
-        if check and (tried := list(compress(range(len(playing)), ready.tolist()))):
+        if check and state.step >= least and (tried := list(compress(range(len(playing)), ready.tolist()))):
             passed = list(compress(tried, check([playing[place] for place in tried], rows_of(images.detach(), tried))))
         for place in passed:
             result[playing[place]], used[playing[place]] = state.variable[place].clone(), state.step
@@ -78,9 +79,10 @@ def optimise(
             state.variable = rows_of(state.variable, staying)
             break
 
-        gradient = gradient_of(loss, variable)
+        gradient = gradient_of(rows_of(loss, staying), variable)
         if state.step == first and rule.needs_gradient:
             healthy = usable(gradient)
+            healthy[passed] = True  # they were left out
         moved = rule(variable.detach(), gradient.nan_to_num_(0, 0, 0), loss.detach(), state.memory, state.step, steps)
         state.variable, state.step = space.project(moved, rows), state.step + 1
         if passed:

@@ -21,8 +21,6 @@ class Phase:
     holds: bool = False  # go on until the clean detections hold too
     tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
     placed_only: bool = False  # and no others
-    hands_on: bool = False  # photos that do not seem done go to the next phase unchecked
-    unchecked_only: bool = False  # which takes no others
     spot: bool = False  # attack only a square on what the last check found amiss
     firms: int = 0  # steps over which a quick network's smoothed slopes turn into the true ones
     merit: Merit = Goal.merit
@@ -63,11 +61,8 @@ def _opening(aim: Aim, size: float) -> list[Phase]:
     ]
     if not aim.quick:
         return [Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False), *whole]
-    window = Phase(12, Momentum(size / 2, 8, 0.4, 3), 80, fast, holds=tidy, merit=Merit(0.3))
-    windows = [
-        replace(window, steps=4, rule=Momentum(1.15 * size, 6, 0.3, 3), margin=32, hands_on=True),
-        replace(window, unchecked_only=True),
-    ]
+    window = Phase(8, Momentum(size / 2.4, 8, 0.4, 3), 80, fast, holds=tidy, merit=Merit(0.3))
+    windows = [replace(window, steps=10, rule=Momentum(1.35 * size, 3, 0.3, 3), margin=32), window]
     if eps < 3:  # a small budget needs more pixels, and more careful steps
         windows = [replace(window, steps=20, rule=Momentum(1.1 * size, 20 / eps**2, 0.5, 5), firms=20, merit=THRIFTY)]
     # Real compression would wipe out changes as slight as a mending step's.
@@ -79,7 +74,7 @@ def _mending(size: float) -> list[Phase]:
     """A real object comes back for a level or two on the pixels that matter most to it; more would disturb others."""
     mend = Phase(4, Momentum(size, 8, sharpness=0.12 / size), fast=True, holds=True, tidies=True, merit=Merit(ease=1))
     spot = replace(mend, rule=Momentum(size, 8, sharpness=0.25 / size), spot=True)
-    return [spot, spot, replace(mend, placed_only=True)]
+    return [spot, spot, spot, replace(mend, placed_only=True)]
 
 
 def _last_resorts(aim: Aim, size: float) -> list[Phase]:

@@ -26,6 +26,7 @@ from advtools.files.output import Output, claim
 from advtools.files.photos import Entry, Item
 from advtools.jobs.each import each_photo, workers_for
 from advtools.jobs.guide import attention_picture
+from advtools.models import scoring
 from advtools.models.contract import Detector
 from advtools.models.load import load, record
 from advtools.models.locate import ModelRef, locate, recall
@@ -152,11 +153,15 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
         workers = workers_for(run.aim.models, runtime, len(run.output.header.indices))
         threads = max(1, torch.get_num_threads() // workers)
         # On a GPU torch checks a whole batch at once, where ONNX Runtime would plan anew for each photo's shape.
-        backend = runtime.backend or ("torch" if run.aim.models[0].device.type == "cuda" else "onnx")
+        device = run.aim.models[0].device.type
+        backend = runtime.backend or ("torch" if device == "cuda" else "onnx")
         maps = run.aim.quick and not all(phase.whole for phase in phases(run.aim))
         scorers = [Scorer(ref, backend, runtime.device, threads, maps) for ref in run.refs]
         size, most = (runtime.batch_size,) * 2 if runtime.batch_size else default_batches(run.aim)
-        fabricate = Fabricator(run.aim, [scorer.predictor for scorer in scorers], most)
+        # TFA may read any layer, which takes torch's hooks.
+        delegates = maps and (device, backend, settings.method) == ("cpu", "onnx", "direct")
+        passes = [scoring.passes(ref, threads) for ref in run.refs if delegates]
+        fabricate = Fabricator(run.aim, [scorer.predictor for scorer in scorers], most, passes)
 
         def order(shape: Shape) -> tuple[Shape, Shape]:
             return run.aim.models[0].spec.resize.frame(shape).canvas, shape

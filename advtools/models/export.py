@@ -1,21 +1,26 @@
 """Export a model's scoring graph to ONNX, and keep the export only if it agrees with torch."""
 
+import io
 import json
+import tempfile
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import torch
 from torch import Tensor, nn
 
 from advtools.errors import AdvtoolsError, reason
 from advtools.files import images
 from advtools.files.disk import atomic, write_bytes
+from advtools.models import adjoint
 from advtools.models.contract import Detector
 from advtools.models.detections import iou
 from advtools.models.predictor import Graph
-from advtools.models.session import Session, with_maps
+from advtools.models.session import Session, of_passes, with_maps
 from advtools.models.surroundings import inputs_of
 
 
@@ -31,8 +36,17 @@ class _Scored(nn.Module):
         return (*outputs, *maps)
 
 
+class _Body(nn.Module):
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, canvas: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.model.run(canvas, self.model.layers, candidates=False)[0].values())
+
+
 def export(model: Detector, path: Path) -> None:
-    """A model with `surrounded` layers gets a second file, which gives their inputs too."""
+    """A model with `surrounded` layers gets a second file, which gives their inputs too; a small one, its passes."""
     resize, scored = model.spec.resize, _Scored(model).eval()
     # A portrait and a landscape photo, so that a size fixed by tracing is caught.
     canvases = [resize.canvas(images.decode(photo.read_bytes()))[0] for photo in images.sample_photos()]
@@ -52,10 +66,29 @@ def export(model: Detector, path: Path) -> None:
                 compare(model.predictor().graph, session.scored, canvas)
             if whole:
                 write_bytes(with_maps(path), whole)
+            if whole and model.small:
+                _export_passes(model, scored.maps, path)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # the exporter and the runtime have many kinds
         raise AdvtoolsError(f"no faithful ONNX export of this model ({reason(error)}); use --backend torch") from error
+
+
+def _export_passes(model: Detector, surrounded: int, path: Path) -> None:
+    """At a fixed size, so that ONNX Runtime can fold away all arithmetic on shapes. It also reorders the layers."""
+    traced = io.BytesIO()
+    torch.onnx.export(_Body(model).eval(), (torch.zeros(1, 3, 128, 128),), traced, dynamo=False)  # type: ignore[arg-type]
+    order = {node.name: place for place, node in enumerate(onnx.load_from_string(traced.getvalue()).graph.node)}
+    with tempfile.TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = f"{folder}/folded.onnx"
+        ort.InferenceSession(traced.getvalue(), options, ["CPUExecutionProvider"])
+        network = onnx.load(options.optimized_model_filepath)
+    network.graph.node.sort(key=lambda node: order[node.name])
+    with suppress(adjoint.Unsupported):
+        for file, graph in zip(of_passes(path), adjoint.passes(network, surrounded)):
+            write_bytes(file, graph.SerializeToString())
 
 
 def compare(expected: Graph, actual: Graph, canvas: np.ndarray) -> None:

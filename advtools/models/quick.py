@@ -101,4 +101,4 @@ def firming(truth: Tensor) -> AbstractContextManager[None]:
 
 def smoothed() -> bool:
     """Whether this thread's pass has ramps for slopes: on a window, or while `firming`."""
-    return any(getattr(this_pass, name, None) is not None for name in ("surround", "truth"))
+    return any(getattr(this_pass, name, None) is not None for name in ("surround", "body", "truth"))

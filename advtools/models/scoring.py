@@ -12,7 +12,7 @@ from advtools.files.disk import cache_dir, digest, sweep
 from advtools.models import deployed
 from advtools.models.locate import ModelRef
 from advtools.models.predictor import Predictor
-from advtools.models.session import Session, with_maps
+from advtools.models.session import Passes, Session, of_passes, with_maps
 from advtools.models.spec import Spec
 from advtools.progress import log
 from advtools.settings import Backend
@@ -27,7 +27,7 @@ def code_key() -> str:
     return digest([[digest(path.read_bytes()) for path in [*sources, package / "files/images.py"]], libraries])
 
 
-_session = functools.lru_cache(maxsize=2)(Session)  # an export's name changes with its contents
+_session = functools.lru_cache(maxsize=6)(Session)  # an export's name changes with its contents
 
 
 def _exported(ref: ModelRef, maps: bool) -> Path:
@@ -58,3 +58,9 @@ def predictor(
     session = _session(_exported(ref, maps), device, threads)
     spec = Spec.from_json(json.loads(session.metadata["advtools"]))
     return Predictor(spec, session.mapped if maps else session.scored, session.provider, maps=maps)
+
+
+def passes(ref: ModelRef, threads: int = 0) -> Passes | None:
+    """The graphs for a model's steps on windows on the CPU, if `export` could derive them."""
+    paths = of_passes(_exported(ref, False))
+    return Passes(*(_session(path, "cpu", threads) for path in paths)) if all(map(Path.exists, paths)) else None

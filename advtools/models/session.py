@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ def gpu_count() -> int:
 
 def with_maps(export: Path) -> Path:
     return export.with_suffix(".maps.onnx")
+
+
+def of_passes(export: Path) -> tuple[Path, Path]:
+    return export.with_suffix(".forward.onnx"), export.with_suffix(".backward.onnx")
 
 
 class Session:
@@ -51,10 +56,13 @@ class Session:
                 raise InputError(f"cannot use --device {device}: ONNX Runtime could not start CUDA")
             log.warning("ONNX Runtime could not start CUDA, and scores on the CPU")
         self.inputs = self.session.get_inputs()
+        self.names = [place.name for place in self.inputs]
         self.outputs = self.session.get_outputs()
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
 
     def __call__(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+        if self.provider == "CPUExecutionProvider":  # there binding saves no copy, and takes time for each array
+            return self.session.run(None, dict(zip(self.names, arrays)))
         binding = self.session.io_binding()
         for place, array in zip(self.inputs, arrays):
             binding.bind_cpu_input(place.name, array)
@@ -71,3 +79,11 @@ class Session:
         """The same for its second file: the last output is the `Maps`."""
         outputs, count = self.scored(canvas, conf), int(self.metadata["maps"])
         return [*outputs[:-count], [values[0] for values in outputs[-count:]]]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The graphs of `adjoint.passes`."""
+
+    forward: Session
+    backward: Session

@@ -82,6 +82,13 @@ def during(name: str, value: Any) -> Iterator[None]:
         setattr(this_pass, name, None)
 
 
+def cut(whole: Any, window: Sequence[int], stride: int, reach: int, pools: bool) -> Tensor:
+    """A copy of the cells of a whole canvas's map [C, h, w] that a layer reads for a window."""
+    left, top, right, bottom = (side // stride for side in window)
+    cuts = (-left, right - whole.shape[2], -top, bottom - whole.shape[1])
+    return F.pad(torch.as_tensor(whole), [side + reach for side in cuts], value=-1e4 * pools)
+
+
 class Surroundings:
     """What each surrounded layer sees in and around a window of one size, on each of some photos."""
 
@@ -93,10 +100,7 @@ class Surroundings:
     def _cut(self, number: int, layer: Surrounded, cells: int) -> Iterator[Tensor]:
         """For a layer that sees so many cells across a window."""
         for maps, window in self.rows:
-            whole = torch.as_tensor(maps[number])
-            left, top, right, bottom = (side * cells // (window[2] - window[0]) for side in window)
-            cuts = (-left, right - whole.shape[2], -top, bottom - whole.shape[1])
-            yield F.pad(whole, [side + layer.reach for side in cuts], value=-1e4 * layer.pools).permute(1, 2, 0)
+            yield cut(maps[number], window, (window[2] - window[0]) // cells, layer.reach, layer.pools).permute(1, 2, 0)
 
     def around(self, rows: Tensor) -> AbstractContextManager[None]:
         """Around a pass over the windows of these rows."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from advtools.models.contract import Detector
 from advtools.models.quick import rebuild
-from advtools.models.surroundings import reach
+from advtools.models.surroundings import reach, this_pass
 
 
 class Yolo(Detector):
@@ -43,6 +43,8 @@ class Yolo(Detector):
         return {name: module for name, module in self.body.named_modules() if name}
 
     def head_inputs(self, canvas: Tensor) -> list[Tensor]:
+        if delegate := getattr(this_pass, "body", None):
+            return list(delegate(canvas))
         outputs: list[Tensor] = []
         for layer in self.body:
             known = outputs or [canvas]

@@ -24,7 +24,7 @@ from advtools.models.detections import Detections
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.quick import firming, rebuild
-from advtools.models.scoring import predictor
+from advtools.models.scoring import passes, predictor
 from advtools.models.surroundings import reach
 from advtools.models.yolo import Yolo
 from advtools.settings import Fabrication
@@ -122,8 +122,8 @@ def after_phases(assets):
     surveys = [[own] for own in model.predictor(True).survey(photos)]
 
     @functools.cache
-    def run(count):
-        fabricate = Fabricator(Aim(Fabrication(eps=4), [model], ["cat"]), [model.predictor(True)], 1)
+    def run(count, steps=None):
+        fabricate = Fabricator(Aim(Fabrication(eps=4, steps=steps), [model], ["cat"]), [model.predictor(True)], 1)
         del fabricate.phases[count:]
         assert not any(phase.whole for phase in fabricate.phases)
         with mock.patch.object(fabricate, "_referee", wraps=fabricate._referee) as referee:
@@ -133,10 +133,16 @@ def after_phases(assets):
     return run
 
 
-def test_a_photo_is_checked_once_whichever_window_ends_it(after_phases):
-    attempts, checks = after_phases(2)
-    assert min(own.steps for own in attempts) <= 4 < max(own.steps for own in attempts)
-    assert [checks[id(own)] for own in attempts] == [1] * 10
+def test_a_window_is_checked_once_and_only_the_unplaced_go_on_to_the_wider(after_phases):
+    (first, checks), (second, _) = after_phases(1), after_phases(2)
+    assert [checks[id(own)] for own in first] == [1] * 10
+    assert [b.steps > a.steps for a, b in zip(first, second)] == [own.rank[0] < 2 for own in first]
+
+
+def test_a_photo_with_no_step_left_is_not_checked(after_phases):
+    attempts, checks = after_phases(2, steps=1)
+    assert not checks
+    assert all(np.abs(own.photo.astype(int) - own.victim.photo).max() == 4 for own in attempts)
 
 
 def test_spots_mend_what_the_windows_disturbed(after_phases):
@@ -194,10 +200,23 @@ def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photo
             )
 
 
-def stepper(model, photos, firms=0):
+def test_onnx_runtime_takes_the_step_that_torch_does(source, model, photos):
+    if model.device.type != "cpu":
+        pytest.skip("only on a CPU")
+    expected, (losses, moves) = stepper(model, photos)(), stepper(model, photos, own=passes(source))()
+    torch.testing.assert_close(losses, expected[0], atol=2e-3, rtol=0)
+    assert (moves - expected[1]).abs().mean() < 0.01 * moves.abs().mean()
+
+
+def test_a_network_with_attention_keeps_its_steps_in_torch(tmp_path):
+    source = locate(ultralytics_checkpoint(tmp_path, "yolo11n"))
+    assert passes(source) is None and predictor(source, device="cpu", maps=True).maps
+
+
+def stepper(model, photos, firms=0, own=None):
     aim, lineup = lined_up(model, photos, 16)
     clean = [model.predictor().detect(photo) for photo in photos]
-    surroundings = lineup.surroundings(0, maps_of(model.predictor(True), photos))
+    surroundings = lineup.surroundings(0, maps_of(model.predictor(True), photos), own)
     term = aim.term(0, lineup.views(0), True, clean, surroundings=surroundings)
     objective = aim.objective(lineup, [term], [np.random.default_rng(0)] * len(photos), firms)
 
