@@ -149,6 +149,7 @@ def passes(network: onnx.ModelProto, surrounded: int) -> tuple[onnx.ModelProto, 
 
     Forward: from the canvas and each such layer's surroundings, zero inside the window, to the network's outputs and
     then the tensors to keep. Backward: from those outputs' gradients, and the kept tensors, to the canvas's gradient.
+    The canvas and its gradient are channels-last.
     """
     graph = onnx.shape_inference.infer_shapes(network).graph
     constants = {own.name: numpy_helper.to_array(own) for own in graph.initializer}
@@ -159,13 +160,15 @@ def passes(network: onnx.ModelProto, surrounded: int) -> tuple[onnx.ModelProto, 
     for node in reversed(graph.node):
         if backward.shares[node.output[0]]:
             backward.through(node)
-    result, kept = backward.total(canvas), [name for name in backward.reads() if name in backward.makers]
+    result = backward.add("Transpose", backward.total(canvas), perm=[0, 2, 3, 1])
+    kept = [name for name in backward.reads() if name in backward.makers]
 
     forward, padded = (
         _Graph(constants, "window"),
         [node for node in graph.node if any(_attributes(node).get("pads", ()))],
     )
     rings = {node.name: f"{node.name}.around" for node in padded[-surrounded:]}
+    forward.nodes.append(helper.make_node("Transpose", ["pixels"], [canvas], perm=[0, 3, 1, 2]))
     layers, width = [], backward.shapes[canvas][3]
     for node in graph.node:
         if node.name in rings:
@@ -174,6 +177,6 @@ def passes(network: onnx.ModelProto, surrounded: int) -> tuple[onnx.ModelProto, 
             wider = forward.add("Pad", node.input[0], np.array([0, 0, *pads[:2], 0, 0, *pads[2:]]))
             node.input[0], pads[:] = forward.add("Add", wider, rings[node.name]), [0] * 4
         forward.nodes.append(node)
-    model = forward.model([canvas, *rings.values()], [*outputs, *kept], network)
+    model = forward.model(["pixels", *rings.values()], [*outputs, *kept], network)
     helper.set_model_props(model, {"levels": str(len(outputs)), "surrounded": json.dumps(layers)})
     return model, backward.model([*gradients, *kept], [result], network)

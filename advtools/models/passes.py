@@ -19,8 +19,8 @@ class _Features(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, canvas: Tensor, passes: Passes, rings: Sequence[Sequence[np.ndarray]]) -> Any:
-        windows, levels = canvas.detach().numpy()[:, None], int(passes.forward.metadata["levels"])
-        outputs = [passes.forward(np.ascontiguousarray(window), *own) for window, own in zip(windows, rings)]
+        windows, levels = canvas.detach().permute(0, 2, 3, 1).numpy()[:, None], int(passes.forward.metadata["levels"])
+        outputs = [passes.forward(window, *own) for window, own in zip(windows, rings)]
         context.passes, context.kept, context.shape = passes, [own[levels:] for own in outputs], canvas.shape
         return tuple(torch.from_numpy(np.concatenate([own[level] for own in outputs])) for level in range(levels))
 
@@ -28,7 +28,7 @@ class _Features(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         result = torch.empty(context.shape, memory_format=torch.channels_last)
         levels = [gradient.contiguous().numpy()[:, None] for gradient in gradients]
-        for pixels, kept, *own in zip(result.numpy(), context.kept, *levels):
+        for pixels, kept, *own in zip(result.permute(0, 2, 3, 1).numpy(), context.kept, *levels):
             pixels[:] = context.passes.backward(*own, *kept)[0] if any(map(np.any, own)) else 0
         del context.kept
         return result, None, None
