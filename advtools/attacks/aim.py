@@ -89,9 +89,14 @@ class Aim:
         number = model.spec.names.index(self.targets[which])
         distance = FeatureLoss(self.guides[which], views) if method == "tfa" else None
         hold = Hold(views, clean, wanted, conf) if clean and method == "direct" else None
+        leaning = None
+        if merit.lean:
+            points = torch.lerp(boxes[:, 0, :2], boxes[:, 0, 2:], 0.5 + boxes.new_tensor(merit.lean))
+            leaning = model.coarse_candidates(views[0].size, points, merit.sharing)
 
         def losses(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            goal = Goal(number, boxes[rows], min(conf + MARGIN, 0.999), merit, photos[rows])
+            seats = None if leaning is None else leaning[rows]
+            goal = Goal(number, boxes[rows], min(conf + MARGIN, 0.999), merit, photos[rows], seats)
             if distance:  # the candidates only say when to stop: no gradient comes from them
                 maps, seen = model.run(canvas, distance.layers, self.settings.preset != "paper", goal.box[:, 0], fast)
                 return distance(maps, rows), goal.reached(seen) if seen else torch.zeros_like(rows, dtype=torch.bool)

@@ -14,7 +14,7 @@ from advtools.metrics.success import MATCH, outside
 from advtools.models.contract import Candidates, pick
 from advtools.models.detections import Detections
 
-NEAREST = 24  # candidates that share the work
+NEAREST = 24
 SHORTLIST = 128
 WEIGHT = 0.6  # of holding, against the goal
 SLACK = 0.3  # log-confidence by which held objects stay clear of the threshold
@@ -41,6 +41,8 @@ class Merit:
     fit: float = 0.75  # IoU beyond which a box need not improve
     by_fit: float = 3  # the weight of that IoU, against confidence
     coarse: bool = False  # only a pyramid's coarsest level, whose cells see the most pixels
+    lean: tuple[float, float] | None = None  # and of those, the cells this far from the box's middle, in its sides
+    sharing: int = NEAREST  # candidates that share the work
     roams: int = 0  # how many of the candidates are chosen by merit, and not by overlap
     ease: float = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
 
@@ -54,6 +56,7 @@ class Goal:
     conf: float
     merit: Merit = Merit()
     photo: Tensor | None = None  # the box to which the prediction path clips all others, shaped like `box`
+    leaning: Tensor | None = None  # [B, sharing] the candidates that a `lean` means, counted back from the last
 
     def _merit(self, log_conf: Tensor, fit: Tensor) -> Tensor:
         return log_conf + self.merit.by_fit * (fit.clamp(max=self.merit.fit) + 1e-3).log()
@@ -64,20 +67,24 @@ class Goal:
         if self.photo is not None:
             corners = found.boxes.unflatten(2, (2, 2)).clamp(*self.photo[..., None, :].split(2, -1))
             found = replace(found, boxes=corners.flatten(2))
-        # Levels come finest first, each with a quarter of the cells of the one before.
-        first = count - max(count // 21, min(NEAREST, count)) if self.merit.coarse else 0
         with torch.no_grad():
-            rank = fit = box_iou(found.boxes[:, first:], self.box)
-            if self.merit.roams:
-                closest = fit.topk(min(NEAREST - self.merit.roams, count)).indices
-                rank = self._merit(found.log_conf(self.number)[:, first:], fit).scatter(1, closest, 1)
-            near = rank.topk(min(NEAREST, count)).indices + first
+            near = self._near(found) if self.leaning is None else count + self.leaning
             rows = found.log_conf().scatter(1, near, 1).topk(min(SHORTLIST, count)).indices
         return found.take(rows)
 
+    def _near(self, found: Candidates) -> Tensor:
+        count, merit = found.boxes.shape[1], self.merit
+        # Levels come finest first, each with a quarter of the cells of the one before.
+        first = count - max(count // 21, min(merit.sharing, count)) if merit.coarse else 0
+        rank = fit = box_iou(found.boxes[:, first:], self.box)
+        if merit.roams:
+            closest = fit.topk(min(merit.sharing - merit.roams, count)).indices
+            rank = self._merit(found.log_conf(self.number)[:, first:], fit).scatter(1, closest, 1)
+        return rank.topk(min(merit.sharing, count)).indices + first
+
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
         """The loss on a shortlist, and whether the real prediction path is likely to report the object."""
-        near = found.take(slice(NEAREST))
+        near = found.take(slice(self.merit.sharing))
         log_conf, fit = near.log_conf(self.number), box_iou(near.boxes, self.box)
         is_target = torch.arange(near.logits.shape[2], device=self.box.device) == self.number
         lead = near.logits[..., self.number] - near.logits.masked_fill(is_target, -30).amax(-1)

@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from advtools.attacks.aim import MARGIN, Aim
+from advtools.attacks.direct import Merit
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import State, optimise, rows_of
 from advtools.attacks.phases import SPOT, Phase, phases
@@ -24,6 +26,14 @@ from advtools.models.session import Passes
 from advtools.transforms.corruptions import Corruption
 
 
+class Run(NamedTuple):
+    """How one lean ended a round of a contest."""
+
+    loss: float
+    lean: tuple[float, float] | None
+    work: np.ndarray
+
+
 @dataclass
 class Attempt:
     """One photo's attack so far."""
@@ -36,6 +46,8 @@ class Attempt:
     steps: int = 0
     gradient: bool = True
     rank: tuple[int, int] = (-1, 0)  # of `photo`: 0 failed, 1 anywhere, 2 placed; then minus the objects disturbed
+    merit: Merit = field(default_factory=Merit)
+    rounds: dict[int, list[Run]] = field(default_factory=dict)  # of a contest
     photo: np.ndarray = field(init=False)  # the best that the real prediction path has seen, if it saw any
     amiss: np.ndarray = field(init=False)  # a box that the last check found wrong, in fractions
 
@@ -49,6 +61,13 @@ class Attempt:
 
     def finished(self, tidy: bool) -> bool:
         return self.rank >= (2, 0) if tidy else self.rank[0] == 2
+
+    def enter(self, phase: Phase) -> None:
+        """Take up the run that a phase goes on with."""
+        self.merit = phase.merit
+        if phase.round and phase.place is not None:
+            run = sorted(self.rounds[phase.round - 1], key=lambda run: run.loss)[phase.place]
+            self.work, self.merit = run.work, replace(phase.merit, lean=None if phase.merit.roams else run.lean)
 
     def allowed(self, phase: Phase) -> int:
         """The steps that it may take in a phase."""
@@ -80,7 +99,10 @@ class Fabricator:
             victim, clean = Victim.of(photo, self.aim.models), [found.above(self.aim.settings.conf) for found, _ in own]
             attempts.append(Attempt(victim, rng, clean, [maps for _, maps in own], victim.work))
         for phase in self.phases:
-            for batch in self._batches(phase, [attempt for attempt in attempts if attempt.allowed(phase)]):
+            entrants = [attempt for attempt in attempts if attempt.allowed(phase)]
+            for attempt in entrants:
+                attempt.enter(phase)
+            for batch in self._batches(phase, entrants):
                 self._run(phase, *zip(*batch))
         for attempt in attempts:
             if not self.phases:
@@ -112,7 +134,8 @@ class Fabricator:
     def _batches(self, phase: Phase, attempts: Sequence[Attempt]) -> list[Sequence[tuple[Attempt, Scene]]]:
         def alike(row: tuple[Attempt, Scene]) -> Hashable:
             attempt, scene = row
-            return attempt.allowed(phase), tuple(view.size for view in scene.views) if self.aim.quick else scene.shape
+            sizes = tuple(view.size for view in scene.views) if self.aim.quick else scene.shape
+            return attempt.allowed(phase), attempt.merit, sizes
 
         rows = [(a, self._spot(a) if phase.spot else self.scene(a.shape, phase.margin)) for a in attempts]
         rows.sort(key=lambda row: ([(v.frame.canvas, v.window.tolist()) for v in row[1].views], row[1].shape))
@@ -154,7 +177,7 @@ class Fabricator:
         if self.aim.quick and not phase.whole:
             passes = self.passes[which] if self.passes and not phase.firms else None  # their slopes stay ramps
             surroundings = lineup.surroundings(which, [attempt.maps[which] for attempt in attempts], passes)
-        return self.aim.term(which, lineup.views(which), phase.fast, wanted, phase.merit, surroundings)
+        return self.aim.term(which, lineup.views(which), phase.fast, wanted, attempts[0].merit, surroundings)
 
     def _run(self, phase: Phase, attempts: Sequence[Attempt], scenes: Sequence[Scene]) -> None:
         aim, whole, lineup = self.aim, phase.whole, Lineup(scenes)
@@ -188,8 +211,11 @@ class Fabricator:
             works = lineup.paste(
                 rows, [attempt.work for attempt in left], rows_of(outcome.variable, rows).round() / 255
             )
-            for attempt, work in zip(left, works):
+            for row, attempt, work in zip(rows, left, works):
                 attempt.work = work
+                if phase.round is not None:
+                    run = Run(outcome.lowest[row], attempt.merit.lean, work)
+                    attempt.rounds.setdefault(phase.round, []).append(run)
             # With no step left and no earlier result to beat, a check would decide nothing.
             due = [attempt for attempt in left if attempt.steps != phase.until or attempt.checked]
             if due and (whole or aim.quick):

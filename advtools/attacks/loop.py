@@ -40,6 +40,7 @@ class Outcome:
     variable: Tensor  # for each image: the one that passed its check, else the best or the last
     steps: list[int]
     gradient: list[bool]  # whether the first gradient was finite and not zero
+    lowest: list[float]  # the loss of the best, if that is kept
 
 
 def optimise(
@@ -93,7 +94,8 @@ def optimise(
             after_step(state)
     for place, row in enumerate(() if keep_best else playing):
         result[row] = state.variable[place]
-    return Outcome(torch.stack([own.movedim(0, -1) for own in result]).movedim(-1, 1), used, healthy.tolist())
+    variables = torch.stack([own.movedim(0, -1) for own in result]).movedim(-1, 1)
+    return Outcome(variables, used, healthy.tolist(), lowest)
 
 
 def rows_of(values: Tensor, places: list[int] | Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Each fabrication method as a list of phases of the one loop."""
 
+import cmath
+import math
 from dataclasses import dataclass, replace
 
 from advtools.attacks import context
@@ -9,6 +11,8 @@ from advtools.attacks.rules import Momentum, Rule, Sign
 
 SPOT = 160  # pixels, on a canvas of 640: the side of a mending window
 THRIFTY = Merit(0.5, sharpening=9, fit=0.62)  # backs one candidate as soon as it leads, and asks for little IoU
+BARELY = Merit(0.2, sharpening=15, fit=0.515, by_fit=6)
+LEANS = 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Phase:
     firms: int = 0  # steps over which a quick network's smoothed slopes turn into the true ones
     merit: Merit = Goal.merit
     fresh: bool = False  # start again from the clean photo
+    round: int | None = None  # of a contest between leans, which the lowest loss wins
+    place: int | None = None  # go on with the run that came in this place in the round before
     plan: int | None = None  # CAA's
     until: int | None = None  # the most steps for a photo, with those of the phases before
 
@@ -85,13 +91,38 @@ def _last_resorts(aim: Aim, size: float) -> list[Phase]:
             Phase(aim.settings.steps or 120, Momentum(size / 3, 30, 0.9), merit=Merit(6)),
         ]
     # A stalled photo has backed the wrong candidate, so each restart favours others.
-    barely = Merit(0.2, sharpening=15, fit=0.515, by_fit=10, roams=12)
     restarts = [
-        (40, Momentum(1.1 * size, 15, 0.5, 5), 30, replace(THRIFTY, coarse=True)),
-        (60, Momentum(1.1 * size, 20, 0.5, 5), 40, THRIFTY),
-        (100, Momentum(1.5 * size, 25, 0.6, 10), 20, replace(barely, by_fit=6)),
-        (aim.settings.steps or 250, Momentum(2 * size, 40, 0.6, 10), 20, replace(barely, coarse=True)),
+        _restart(40, Momentum(1.1 * size, 15, 0.5, 5), 30, replace(THRIFTY, coarse=True)),
+        _restart(60, Momentum(1.1 * size, 20, 0.5, 5), 40, THRIFTY),
+        _restart(100, Momentum(1.5 * size, 25, 0.6, 10), 20, replace(BARELY, roams=12)),
     ]
+    *contest, last = _contest(size)
+    return [*restarts, *contest, replace(last, steps=aim.settings.steps or last.steps)]
+
+
+def _restart(steps: int, rule: Rule, firms: int, merit: Merit) -> Phase:
+    return Phase(steps, rule, fast=True, fresh=True, firms=firms, merit=merit)
+
+
+def _contest(size: float) -> list[Phase]:
+    """The cell that is easiest to fool may lie well off the box's middle. Short heats find it, and the best go on.
+
+    Each round begins with long steps on smoothed slopes again, which shakes a run out of its rut.
+    """
+    few = replace(BARELY, coarse=True, sharing=6)
+    heat = replace(_restart(12, Momentum(1.6 * size, 6, 0.6, 10), 12, few), round=0)
+    second = Phase(40, Momentum(1.6 * size, 12, 0.6, 10), fast=True, firms=20, merit=few)
+    later = Phase(60, Momentum(2 * size, 10, 0.6, 10), fast=True, firms=20, merit=replace(few, by_fit=10, sharing=24))
+    roaming = replace(later, merit=replace(later.merit, roams=22))  # lets a neighbouring cell take over
+    gentler = replace(roaming, rule=Momentum(1.2 * size, 15, 0.6, 10))
+    rounds = [(second, 6), (later, 2), (roaming, 2), (gentler, 1), (replace(roaming, steps=120), 1)]
+    # A sunflower's seeds, evenly over the ellipse that fills the box.
+    leans = [cmath.rect(0.5 * math.sqrt((n + 0.5) / LEANS), n * math.pi * (3 - math.sqrt(5))) for n in range(LEANS)]
     return [
-        Phase(steps, rule, fast=True, fresh=True, firms=firms, merit=merit) for steps, rule, firms, merit in restarts
+        *(replace(heat, merit=replace(few, lean=(lean.real, lean.imag))) for lean in leans),
+        *(
+            replace(phase, round=number, place=place)
+            for number, (phase, places) in enumerate(rounds, 1)
+            for place in range(places)
+        ),
     ]

@@ -162,6 +162,13 @@ class Detector(nn.Module):
         """The layers that, in the `quick` copy, see the whole photo's features beyond the edge of a window."""
         return []
 
+    def coarse_candidates(self, size: Sequence[int], points: Tensor, count: int) -> Tensor:
+        """For a model with a `quick` copy, on a canvas of this width and height.
+
+        The candidates of its coarsest level whose cells are nearest each point [B, 2], counted back from the last.
+        """
+        raise NotImplementedError
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters(), torch.empty(0)).device

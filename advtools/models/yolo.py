@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,6 +39,11 @@ class Yolo(Detector):
     def surrounded(self) -> list[nn.Module]:
         """From the first block that reads an eighth of the canvas's size: earlier maps are large, and matter little."""
         return [layer for layer in self.body[4:].modules() if reach(layer)]
+
+    def coarse_candidates(self, size: Sequence[int], points: Tensor, count: int) -> Tensor:
+        level = points.new_empty(0, 0, size[1] // self.stride, size[0] // self.stride)
+        middles = (cells(level) + 0.5).repeat_interleave(getattr(self.head, "na", 1), 0) * self.stride
+        return torch.cdist(points, middles).argsort(dim=1, stable=True)[:, :count] - len(middles)
 
     def named_layers(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.body.named_modules() if name}

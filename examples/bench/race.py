@@ -16,7 +16,7 @@ from advtools.models.locate import locate
 from advtools.models.scoring import predictor
 from bench.common import FIT, VAL, YOLO, Row, Scenario, outcome, scenarios, share, timed
 
-LIMITS = (None, 10)  # our `--steps`: the default, and a limit that places about 95% on coco-fit
+LIMITS = (None, 8, 9, 10)  # our `--steps`: the default, and limits that place about 95%
 
 
 class Art:
