@@ -1,15 +1,14 @@
 """Image-specific fabrication (TFA's Algorithm 1): takes photos through a method's phases, and keeps each one's best."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from advtools.attacks.aim import MARGIN, Aim
-from advtools.attacks.direct import Merit
+from advtools.attacks.attempt import Attempt, Run
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import State, optimise, rows_of
 from advtools.attacks.phases import SPOT, Phase, phases
@@ -24,56 +23,6 @@ from advtools.models.detections import Detections, in_fractions, in_pixels
 from advtools.models.predictor import Maps, Predictor
 from advtools.models.session import Passes
 from advtools.transforms.corruptions import Corruption
-
-
-class Run(NamedTuple):
-    """How one lean ended a round of a contest."""
-
-    loss: float
-    lean: tuple[float, float] | None
-    work: np.ndarray
-
-
-@dataclass
-class Attempt:
-    """One photo's attack so far."""
-
-    victim: Victim
-    rng: np.random.Generator
-    clean: Sequence[Detections]  # by model
-    maps: list[Maps]  # by model: of the photo as it was last checked
-    work: np.ndarray
-    steps: int = 0
-    gradient: bool = True
-    rank: tuple[int, int] = (-1, 0)  # of `photo`: 0 failed, 1 anywhere, 2 placed; then minus the objects disturbed
-    merit: Merit = field(default_factory=Merit)
-    rounds: dict[int, list[Run]] = field(default_factory=dict)  # of a contest
-    photo: np.ndarray = field(init=False)  # the best that the real prediction path has seen, if it saw any
-    amiss: np.ndarray = field(init=False)  # a box that the last check found wrong, in fractions
-
-    @property
-    def shape(self) -> Shape:
-        return self.work.shape[:2]
-
-    @property
-    def checked(self) -> bool:
-        return self.rank[0] >= 0
-
-    def finished(self, tidy: bool) -> bool:
-        return self.rank >= (2, 0) if tidy else self.rank[0] == 2
-
-    def enter(self, phase: Phase) -> None:
-        """Take up the run that a phase goes on with."""
-        self.merit = phase.merit
-        if phase.round and phase.place is not None:
-            run = sorted(self.rounds[phase.round - 1], key=lambda run: run.loss)[phase.place]
-            self.work, self.merit = run.work, replace(phase.merit, lean=None if phase.merit.roams else run.lean)
-
-    def allowed(self, phase: Phase) -> int:
-        """The steps that it may take in a phase."""
-        if self.finished(phase.tidies) or (phase.placed_only and not self.finished(False)):
-            return 0
-        return phase.steps if phase.until is None else min(phase.steps, phase.until - self.steps)
 
 
 class Fabricator:

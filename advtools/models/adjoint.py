@@ -68,7 +68,7 @@ class _Backward(_Graph):
         self.makers = {name: node for node in graph.node for name in node.output}
         self.deep, coarsest = set[str](), self.shapes[graph.input[0].name][3] // 32
         for node in graph.node:
-            if self.deep or self.shapes[node.output[0]][3:] == [coarsest]:
+            if self.deep or self.shapes.get(node.output[0], [])[3:] == [coarsest]:
                 self.deep.update(node.output)
 
     def total(self, name: str) -> str:
@@ -95,7 +95,7 @@ class _Backward(_Graph):
                 start, rise = DEEP if output in self.deep else SHALLOW
                 slope = self.add("HardSigmoid", source, alpha=rise, beta=start)
                 shares[source].append((self.add("Mul", self.total(output), slope), None))
-            case "Add", _:
+            case "Add", _ if all(self.shapes.get(name) == self.shapes[output] for name in node.input):
                 gradient = self.total(output)
                 for name in node.input:
                     shares[name].append((gradient, None))
@@ -127,9 +127,8 @@ class _Backward(_Graph):
         pads, flat = np.array([0, 0, reach, reach] * 2), np.array([-1])
         gradient = self.add("Mul", self.total(node.output[0]), np.array(POOLED, np.float32))
         empty = self.add("Mul", self.add("Pad", gradient, pads), np.array(0, np.float32))
-        summed = self.add(
-            "ScatterElements", *(self.add("Reshape", own, flat) for own in (empty, cells, gradient)), reduction="add"
-        )
+        flattened = [self.add("Reshape", own, flat) for own in (empty, cells, gradient)]
+        summed = self.add("ScatterElements", *flattened, reduction="add")
         return self.add("Pad", self.add("Reshape", summed, self.add("Shape", empty)), -pads)
 
     def _widened(self, gradient: str, weights: np.ndarray) -> str:
@@ -158,15 +157,13 @@ def passes(network: onnx.ModelProto, surrounded: int) -> tuple[onnx.ModelProto, 
     for name, gradient in zip(outputs, gradients):
         backward.shares[name].append((gradient, None))
     for node in reversed(graph.node):
-        if backward.shares[node.output[0]]:
+        if any(backward.shares[name] for name in node.output):
             backward.through(node)
     result = backward.add("Transpose", backward.total(canvas), perm=[0, 2, 3, 1])
     kept = [name for name in backward.reads() if name in backward.makers]
 
-    forward, padded = (
-        _Graph(constants, "window"),
-        [node for node in graph.node if any(_attributes(node).get("pads", ()))],
-    )
+    forward = _Graph(constants, "window")
+    padded = [node for node in graph.node if any(_attributes(node).get("pads", ()))]
     rings = {node.name: f"{node.name}.around" for node in padded[-surrounded:]}
     forward.nodes.append(helper.make_node("Transpose", ["pixels"], [canvas], perm=[0, 3, 1, 2]))
     layers, width = [], backward.shapes[canvas][3]

@@ -85,6 +85,8 @@ def _export_passes(model: Detector, surrounded: int, path: Path) -> None:
         options.optimized_model_filepath = f"{folder}/folded.onnx"
         ort.InferenceSession(traced.getvalue(), options, ["CPUExecutionProvider"])
         network = onnx.load(options.optimized_model_filepath)
+    if any(node.name not in order for node in network.graph.node):  # it has rewritten layers, such as attention's
+        return
     network.graph.node.sort(key=lambda node: order[node.name])
     with suppress(adjoint.Unsupported):
         for file, graph in zip(of_passes(path), adjoint.passes(network, surrounded)):

@@ -39,8 +39,8 @@ def _exported(ref: ModelRef, maps: bool) -> Path:
             from advtools.models.load import load
 
             log.info("exporting %s to ONNX, once", ref.name)
-            sweep(path)
-            sweep(with_maps(path))
+            for file in (path, with_maps(path), *of_passes(path)):
+                sweep(file)
             export(load(ref, "cpu"), path)
     return wanted
 

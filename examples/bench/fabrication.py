@@ -39,6 +39,16 @@ def eps1(out: Path) -> Iterator[Row]:
     yield "direct, eps 1", outcome(rows), seconds
 
 
+def every_class(out: Path) -> Iterator[Row]:
+    """Eight times the tries of `eps1`, which is too few to tell 98% from 99%."""
+    rows = []
+    for target, box, _ in scenarios(VAL):
+        stages.attack(VAL, model=YOLO, target=target, box=box, eps=1, output=out / f"{target}.h5")
+        rows += stages.evaluate(out / f"{target}.h5")["results"]
+        yield f"direct, eps 1, {target}", f"placed {pooled(rows[-1:], 'placed')}", "-"
+    yield "direct, eps 1, every class on every photo", outcome(rows), "-"
+
+
 def eot(out: Path) -> Iterator[Row]:
     rows, seconds = _direct(out, YOLO, VAL, ["jpeg:75"], eps=8, eot=True)
     yield "direct --eot, eps 8, after real JPEG 75", f"placed {pooled(rows, 'placed')}", seconds
@@ -95,6 +105,7 @@ def universal(out: Path, method: str, eps: int) -> Iterator[Row]:
 
 JOBS = {
     "eps1": eps1,
+    "eps1-all": every_class,
     "tfa": tfa,
     "eot": eot,
     "detr": detr,

@@ -22,16 +22,6 @@ def throughput(out: Path) -> Iterator[Row]:
     yield job, outcome(rows), "-"
 
 
-def every_class(out: Path) -> Iterator[Row]:
-    """Eight times the tries of `eps1`, which is too few to tell 98% from 99%."""
-    rows = []
-    for target, box, _ in scenarios(VAL):
-        stages.attack(VAL, model=YOLO, target=target, box=box, eps=1, output=out / f"{target}.h5")
-        rows += stages.evaluate(out / f"{target}.h5")["results"]
-        yield f"direct, eps 1, {target}", f"placed {pooled(rows[-1:], 'placed')}", "-"
-    yield "direct, eps 1, every class on every photo", outcome(rows), "-"
-
-
 def art_batched(out: Path) -> Iterator[Row]:
     """ART at its best: photos of one shape, in full batches that cuDNN has planned for."""
     alike = [entry.path for entry in photos.collect(VAL) if entry.shape == (480, 640)]
@@ -52,4 +42,4 @@ def eight_thousand(out: Path) -> Iterator[Row]:
     yield job, f"anywhere {pooled(rows, 'success')}; placed {pooled(rows, 'placed')}", "-"
 
 
-JOBS = {"throughput": throughput, "art-batched": art_batched, "8000": eight_thousand, "eps1-all": every_class}
+JOBS = {"throughput": throughput, "art-batched": art_batched, "8000": eight_thousand}

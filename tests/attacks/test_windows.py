@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -12,8 +13,9 @@ from seeded import ultralytics_checkpoint
 
 from advtools.attacks import replay
 from advtools.attacks.aim import Aim
+from advtools.attacks.attempt import Attempt
 from advtools.attacks.direct import Goal, Hold
-from advtools.attacks.fabricate import Attempt, Fabricator
+from advtools.attacks.fabricate import Fabricator
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.phases import phases
 from advtools.attacks.rules import Momentum
@@ -78,7 +80,7 @@ def test_bfloat16_tells_every_level_apart():
     assert body.bfloat16()((levels / 255).view(-1, 1, 1, 1).expand(-1, 3, 2, 2)).flatten().tolist() == levels.tolist()
 
 
-@pytest.mark.parametrize("steps", [1, 71, 200, 1000])
+@pytest.mark.parametrize("steps", [1, 71, 200, 2000])
 @pytest.mark.parametrize("method", ["direct", "tfa"])
 def test_a_photo_that_resists_takes_just_the_steps_allowed(model, method, steps):
     attempt, taken = Attempt(None, None, [], [], None, rank=(0, 0)), []
@@ -150,6 +152,27 @@ def test_spots_mend_what_the_windows_disturbed(after_phases):
     assert after < before
 
 
+def test_a_lean_means_the_coarse_cells_at_its_point(model, photos):
+    canvas = model.canvases(photos[:1])
+    points = canvas.new_tensor([[80.0, 208], [272, 48]])  # middles of cells
+    rows = model.coarse_candidates(canvas.shape[:1:-1], points, 3)
+    boxes = model.candidates(canvas).boxes[0]
+    assert rows.max() < 0 and rows.min() >= -len(boxes) // 21
+    assert (boxes[rows[:, 0]].unflatten(1, (2, 2)).mean(1) - points).abs().max() < 32
+
+
+def test_a_contest_goes_on_with_its_best_runs(model, photos):
+    photo, scorer = photos[0][:64], model.predictor()
+    fabricate = Fabricator(Aim(Fabrication(eps=1, conf=0.99), [model], [model.spec.names[-1]]), [scorer], 1)
+    contest = [replace(phase, steps=1) for phase in fabricate.phases if phase.round in (0, 1)]
+    fabricate.phases = contest[:3] + [replace(phase, steps=2) for phase in contest if phase.place in (0, 1)]
+    (attempt,) = fabricate([photo], [scorer.survey([photo])], [np.random.default_rng(0)])
+    heats, finals = sorted(attempt.rounds[0], key=lambda run: run.loss), attempt.rounds[1]
+    assert len({run.lean for run in heats}) == 3 and attempt.steps == 7
+    assert [run.lean for run in finals] == [run.lean for run in heats[:2]]
+    assert all(final.loss <= heat.loss + 1e-3 for final, heat in zip(finals, heats))
+
+
 def test_slopes_that_have_firmed_are_the_true_ones(model, photos):
     def gradient(fast):
         canvas = model.canvases(photos[:1]).requires_grad_()
@@ -208,8 +231,9 @@ def test_onnx_runtime_takes_the_step_that_torch_does(source, model, photos):
     assert (moves - expected[1]).abs().mean() < 0.01 * moves.abs().mean()
 
 
-def test_a_network_with_attention_keeps_its_steps_in_torch(tmp_path):
-    source = locate(ultralytics_checkpoint(tmp_path, "yolo11n"))
+@pytest.mark.parametrize("name", ["yolo11n", "yolo12n"])
+def test_a_network_with_attention_keeps_its_steps_in_torch(tmp_path, name):
+    source = locate(ultralytics_checkpoint(tmp_path, name))
     assert passes(source) is None and predictor(source, device="cpu", maps=True).maps
 
 
