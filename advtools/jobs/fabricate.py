@@ -152,8 +152,8 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
             return
         workers = workers_for(run.aim.models, runtime, len(run.output.header.indices))
         threads = max(1, torch.get_num_threads() // workers)
-        # On a GPU torch checks a whole batch at once, where ONNX Runtime would plan anew for each photo's shape.
         device = run.aim.models[0].device.type
+        # On a GPU torch checks a whole batch at once, where ONNX Runtime would plan anew for each photo's shape.
         backend = runtime.backend or ("torch" if device == "cuda" else "onnx")
         maps = run.aim.quick and not all(phase.whole for phase in phases(run.aim))
         scorers = [Scorer(ref, backend, runtime.device, threads, maps) for ref in run.refs]

@@ -15,7 +15,7 @@ from advtools.models.surroundings import Surroundings, cut, during
 
 
 class _Features(torch.autograd.Function):
-    """One window at a time, which stays in the processor's cache and needs no plan for each size of batch."""
+    """One window at a time, so that a window whose loss is left out costs no backward pass."""
 
     @staticmethod
     def forward(context: Any, canvas: Tensor, passes: Passes, rings: Sequence[Sequence[np.ndarray]]) -> Any:

@@ -56,16 +56,16 @@ class Session:
                 raise InputError(f"cannot use --device {device}: ONNX Runtime could not start CUDA")
             log.warning("ONNX Runtime could not start CUDA, and scores on the CPU")
         self.inputs = self.session.get_inputs()
-        self.names = [place.name for place in self.inputs]
         self.outputs = self.session.get_outputs()
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
 
     def __call__(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+        feed = {place.name: array for place, array in zip(self.inputs, arrays)}
         if self.provider == "CPUExecutionProvider":  # there binding saves no copy, and takes time for each array
-            return self.session.run(None, dict(zip(self.names, arrays)))
+            return self.session.run(None, feed)
         binding = self.session.io_binding()
-        for place, array in zip(self.inputs, arrays):
-            binding.bind_cpu_input(place.name, array)
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, array)
         for place in self.outputs:
             binding.bind_output(place.name)
         self.session.run_with_iobinding(binding)
