@@ -20,8 +20,8 @@ from advtools.files.images import Shape
 from advtools.files.pattern import SIDE
 from advtools.metrics.success import disturbed, shown
 from advtools.models.detections import Detections, in_fractions, in_pixels
+from advtools.models.passes import Passes
 from advtools.models.predictor import Maps, Predictor
-from advtools.models.session import Passes
 from advtools.transforms.corruptions import Corruption
 
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from advtools.attacks.view import Scene, View, as_bytes, as_levels, slices
-from advtools.models.passes import Delegated
+from advtools.models.passes import Delegated, Passes
 from advtools.models.predictor import Maps
-from advtools.models.session import Passes
 from advtools.models.surroundings import Surroundings
 
 

@@ -31,6 +31,7 @@ from advtools.models.contract import Detector
 from advtools.models.load import load, record
 from advtools.models.locate import ModelRef, locate, recall
 from advtools.models.memo import Scorer
+from advtools.models.passes import Passes
 from advtools.progress import log, track
 from advtools.provenance import history
 from advtools.report.pictures import thumbnail
@@ -160,7 +161,7 @@ def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Pa
         size, most = (runtime.batch_size,) * 2 if runtime.batch_size else default_batches(run.aim)
         # TFA may read any layer, which takes torch's hooks.
         delegates = maps and (device, backend, settings.method) == ("cpu", "onnx", "direct")
-        passes = [scoring.passes(ref, threads) for ref in run.refs if delegates]
+        passes = [Passes.of(scoring.body(ref), threads) for ref in run.refs if delegates]
         fabricate = Fabricator(run.aim, [scorer.predictor for scorer in scorers], most, passes)
 
         def order(shape: Shape) -> tuple[Shape, Shape]:

@@ -5,7 +5,6 @@ They compute what `quick.py` and `surroundings.py` do in torch.
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,10 +12,11 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from advtools.models.blocked import NCHWC, Blocked, block
 from advtools.models.quick import DEEP, SHALLOW
-from advtools.models.surroundings import POOLED
+from advtools.models.surroundings import CAP, POOLED, SHARPNESS
 
-CONVOLUTIONS = {(1, 1), (3, 1), (3, 2), (6, 2)}  # side and stride
+STEMS, CONVOLUTIONS = {(3, 2), (6, 2)}, {(1, 1), (3, 1), (3, 2)}  # side and stride
 # Part of a gradient: a tensor, and the weights of a convolution that it has yet to go through, if any.
 Share = tuple[str, np.ndarray | None]
 
@@ -25,155 +25,176 @@ class Unsupported(Exception):
     """The network has a layer with no rule here."""
 
 
-def _declared(name: str) -> onnx.ValueInfoProto:
-    kind = onnx.TensorProto.INT64 if name.endswith(".cells") else onnx.TensorProto.FLOAT
-    return helper.make_tensor_value_info(name, kind, [None] * 4)
-
-
-class _Graph:
-    def __init__(self, constants: dict[str, np.ndarray], prefix: str) -> None:
-        self.constants, self.prefix, self.nodes = dict(constants), prefix, list[NodeProto]()
-
-    def add(self, kind: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
-        output = f"{self.prefix}{len(self.nodes)}"
-        names = [own if isinstance(own, str) else f"{output}.{place}" for place, own in enumerate(inputs)]
-        self.constants |= {name: own for name, own in zip(names, inputs) if not isinstance(own, str)}
-        self.nodes.append(helper.make_node(kind, names, [output], **attributes))
-        return output
-
-    def reads(self) -> list[str]:
-        """The tensors that it does not make."""
-        made = {name for node in self.nodes for name in node.output}
-        return sorted({name for node in self.nodes for name in node.input if name} - made)
-
-    def model(self, inputs: Sequence[str], outputs: Sequence[str], like: onnx.ModelProto) -> onnx.ModelProto:
-        ends = ([_declared(name) for name in own] for own in (inputs, outputs))
-        constants = [numpy_helper.from_array(self.constants[name], name) for name in self.reads() if name not in inputs]
-        graph = helper.make_graph(self.nodes, self.prefix, next(ends), next(ends), constants)
-        return helper.make_model(graph, opset_imports=like.opset_import, ir_version=like.ir_version)
-
-
 def _attributes(node: NodeProto) -> dict[str, Any]:
     return {own.name: helper.get_attribute_value(own) for own in node.attribute}
 
 
-class _Backward(_Graph):
-    """Convolutions are put off, so that a concatenation splits their weights and not their large outputs."""
-
-    def __init__(self, constants: dict[str, np.ndarray], graph: onnx.GraphProto) -> None:
-        super().__init__(constants, "gradient")
+class _Network:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = onnx.shape_inference.infer_shapes(model).graph
+        self.canvas, self.outputs = graph.input[0].name, [own.name for own in graph.output]
+        self.constants = {own.name: numpy_helper.to_array(own) for own in graph.initializer}
         values = (*graph.input, *graph.value_info, *graph.output)
         self.shapes = {own.name: [side.dim_value for side in own.type.tensor_type.shape.dim] for own in values}
-        self.shares: dict[str, list[Share]] = defaultdict(list)
-        self.makers = {name: node for node in graph.node for name in node.output}
-        self.deep, coarsest = set[str](), self.shapes[graph.input[0].name][3] // 32
-        for node in graph.node:
-            if self.deep or self.shapes.get(node.output[0], [])[3:] == [coarsest]:
-                self.deep.update(node.output)
+        self.gates = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Sigmoid"}
+        self.surrounded = int(model.metadata_props[0].value)
+        self.layers = [node for node in graph.node if node.op_type != "Sigmoid"]
 
-    def total(self, name: str) -> str:
-        """A tensor's gradient, once all that read it have given their shares."""
-        total, *others = (
-            own if weights is None else self.add("Conv", own, weights, pads=[weights.shape[2] // 2] * 4)
-            for own, weights in self.shares[name]
-        )
-        for other in others:
-            total = self.add("Add", total, other)
-        return total
+    def stride(self, name: str) -> int:
+        return self.shapes[self.canvas][3] // self.shapes[name][3]
 
-    def through(self, node: NodeProto) -> None:
-        """Hand the gradient of a node's output to its inputs."""
-        source, output, shares = node.input[0], node.output[0], self.shares
+
+class _Forward(Blocked):
+    def __init__(self, network: _Network) -> None:
+        super().__init__("window")
+        self.network, self.rings = network, dict[str, tuple[int, int, bool]]()
+        self.seen: dict[str, str] = {}  # by surrounded layer
+        self.maps = {network.canvas: self.add("Transpose", "pixels", perm=[0, 3, 1, 2])}
+        padded = [node.name for node in network.layers if any(_attributes(node).get("pads", ()))]
+        self.surrounded = padded[-network.surrounded :]
+        for node in network.layers:
+            shape = network.shapes.get(node.output[0], [])
+            if len(shape) != 4 or shape[1] % block() or node.input[0] not in self.maps:
+                raise Unsupported(node.op_type)
+            self.maps[node.output[0]] = self._layer(node)
+
+    def _layer(self, node: NodeProto) -> str:
+        network, source = self.network, self.maps[node.input[0]]
+        before, after = network.shapes[node.input[0]], network.shapes[node.output[0]]
+        others: list[Any] = [self.maps.get(name, network.constants.get(name)) for name in node.input[1:]]
         match node.op_type, _attributes(node):
             case "Conv", {"group": 1, "dilations": [1, 1], "kernel_shape": kernel, "strides": strides, "pads": pads}:
                 (side, _), (stride, _) = kernel, strides
-                if (side, stride) not in CONVOLUTIONS or [*kernel, *pads] != [side] * 2 + [(side - 1) // 2] * 4:
-                    raise Unsupported("Conv")
-                weights, gradient = self.constants[node.input[1]].swapaxes(0, 1)[..., ::-1, ::-1], self.total(output)
-                shares[source].append((gradient, weights) if stride == 1 else (self._widened(gradient, weights), None))
-            case "Mul", _ if self._is_silu(node):
-                start, rise = DEEP if output in self.deep else SHALLOW
-                slope = self.add("HardSigmoid", source, alpha=rise, beta=start)
+                known = STEMS if node.input[0] == network.canvas else CONVOLUTIONS
+                if (side, stride) in known and [*kernel, *pads] == [side] * 2 + [(side - 1) // 2] * 4:
+                    source, pads = self._read(node, pads)
+                    return self.conv(source, *others, strides=strides, pads=pads)
+            case "Mul", _ if network.gates.get(node.input[1]) == node.input[0]:
+                return self.add("QuickGelu", source, alpha=1.0, domain="com.microsoft")  # SiLU
+            case "Add", _ if network.shapes.get(node.input[1]) == before == after:
+                return self.add("Add", source, *others)
+            case "Concat", {"axis": 1}:
+                return self.add("Concat", source, *others, axis=1)
+            case "Slice", _ if after[2:] == before[2:] and not others[0] % block():  # of channels
+                return self.add("Slice", source, *(own.tolist() for own in others))
+            case "Resize", {"mode": b"nearest"} if after[3] == 2 * before[3]:
+                return self.add("Upsample", source, scales=[1, 1, 2, 2], domain=NCHWC)
+            case "MaxPool", {"strides": [1, 1], "kernel_shape": [side, _], "pads": pads}:
+                if node.name in self.surrounded:
+                    return self.pool("MaxPool", self._read(node, pads)[0], side)
+        raise Unsupported(node.op_type)
+
+    def _read(self, node: NodeProto, pads: list[int]) -> tuple[str, list[int]]:
+        """A layer's input, in its surroundings if it has any, and the padding that it still needs."""
+        source = self.maps[node.input[0]]
+        if node.name not in self.surrounded:
+            return source, pads
+        self.rings[ring := f"{node.name}.around"] = self.network.stride(node.input[0]), pads[0], node.op_type != "Conv"
+        self.seen[node.name] = self.add("Add", self.padded(source, pads[0]), ring)
+        return self.seen[node.name], [0] * 4
+
+
+class _Backward(Blocked):
+    """Convolutions are put off, so that a concatenation splits their weights and not their large outputs."""
+
+    def __init__(self, forward: _Forward) -> None:
+        super().__init__("gradient")
+        self.forward, self.network = forward, (network := forward.network)
+        self.shares: dict[str, list[Share]] = defaultdict(list)
+        for name in network.outputs:
+            self.shares[name].append((self.entered(f"{name}.gradient"), None))
+        deep = next(place for place, node in enumerate(network.layers) if network.stride(node.output[0]) == 32)
+        for place, node in reversed(list(enumerate(network.layers))):
+            if self.shares[node.output[0]]:
+                self._through(node, place >= deep)
+
+    def total(self, name: str) -> str:
+        """A tensor's gradient, once all that read it have given their shares."""
+        total = ""
+        for own, weights in sorted(self.shares[name], key=lambda share: share[1] is not None):
+            if weights is not None:
+                total = self.conv(own, weights, plus=total, pads=[weights.shape[2] // 2] * 4)
+            else:
+                total = self.add("Add", total, own) if total else own
+        return total
+
+    def _through(self, node: NodeProto, deep: bool) -> None:
+        """Hand the gradient of a node's output to its inputs."""
+        source, output, shares, shapes = node.input[0], node.output[0], self.shares, self.network.shapes
+        match node.op_type:
+            case "Conv":
+                weights, gradient = (
+                    self.network.constants[node.input[1]].swapaxes(0, 1)[..., ::-1, ::-1],
+                    self.total(output),
+                )
+                widens = shapes[source][3] > shapes[output][3]
+                shares[source].append((self._widened(gradient, weights), None) if widens else (gradient, weights))
+            case "Mul":
+                start, rise = DEEP if deep else SHALLOW
+                slope = self.add("HardSigmoid", self.forward.maps[source], alpha=rise, beta=start)
                 shares[source].append((self.add("Mul", self.total(output), slope), None))
-            case "Add", _ if all(self.shapes.get(name) == self.shapes[output] for name in node.input):
+            case "Add":
                 gradient = self.total(output)
                 for name in node.input:
                     shares[name].append((gradient, None))
-            case "Concat", {"axis": 1} if all(weights is not None for _, weights in shares[output]):
-                ends = accumulate((self.shapes[name][1] for name in node.input), initial=0)
+            case "Concat" if all(weights is not None for _, weights in shares[output]):
+                ends = accumulate((shapes[name][1] for name in node.input), initial=0)
                 for name, part in zip(node.input, pairwise(ends)):
                     shares[name] += [(own, w[slice(*part)]) for own, w in shares[output] if w is not None]
-            case "Slice", _ if self.shapes[output][2:] == self.shapes[source][2:]:  # of channels
-                before = self.constants[node.input[1]].item()
-                after = self.shapes[source][1] - self.shapes[output][1] - before
-                pads = np.array([0, before, 0, 0, 0, after, 0, 0])
+            case "Slice":
+                before = self.network.constants[node.input[1]].item()
+                pads = [0, before, 0, 0, 0, shapes[source][1] - shapes[output][1] - before, 0, 0]
                 shares[source].append((self.add("Pad", self.total(output), pads), None))
-            case "Resize", {"mode": b"nearest"} if self.shapes[output][3] == 2 * self.shapes[source][3]:
-                mean = self.add("AveragePool", self.total(output), kernel_shape=[2, 2], strides=[2, 2])
-                shares[source].append((self.add("Mul", mean, np.array(4, np.float32)), None))
-            case "MaxPool", {"strides": [1, 1], "kernel_shape": [side, _]}:
-                shares[source].append((self._unpooled(node, side // 2), None))
-            case kind, _:
+            case "Resize":
+                mean = self.pool("AveragePool", self.total(output), 2, strides=[2, 2])
+                shares[source].append((self.add("Mul", mean, 4), None))
+            case "MaxPool":
+                shares[source].append((self._unpooled(node), None))
+            case kind:
                 raise Unsupported(kind)
 
-    def _is_silu(self, node: NodeProto) -> bool:
-        gate = self.makers.get(node.input[1])
-        return gate is not None and gate.op_type == "Sigmoid" and gate.input[0] == node.input[0]
-
-    def _unpooled(self, node: NodeProto, reach: int) -> str:
-        """Each maximum's gradient goes to its cell, in a map that includes the surroundings."""
-        node.output.append(cells := f"{node.name}.cells")
-        self.makers[cells] = node
-        pads, flat = np.array([0, 0, reach, reach] * 2), np.array([-1])
-        gradient = self.add("Mul", self.total(node.output[0]), np.array(POOLED, np.float32))
-        empty = self.add("Mul", self.add("Pad", gradient, pads), np.array(0, np.float32))
-        flattened = [self.add("Reshape", own, flat) for own in (empty, cells, gradient)]
-        summed = self.add("ScatterElements", *flattened, reduction="add")
-        return self.add("Pad", self.add("Reshape", summed, self.add("Shape", empty)), -pads)
+    def _unpooled(self, node: NodeProto) -> str:
+        """`surroundings._Pooled`'s gradient, inside the window."""
+        side = _attributes(node)["kernel_shape"][0]
+        inner, wider = (
+            self.add("Exp", self.add("Clip", self.add("Mul", own, SHARPNESS), -CAP, CAP))
+            for own in (self.forward.maps[node.input[0]], self.forward.seen[node.name])
+        )
+        each = self.add("Div", self.total(node.output[0]), self.pool("AveragePool", wider, side))
+        spread = self.pool("AveragePool", each, side, pads=[side // 2] * 4, count_include_pad=1)
+        return self.add("Mul", self.add("Mul", spread, inner), POOLED)
 
     def _widened(self, gradient: str, weights: np.ndarray) -> str:
-        """Back through a stride of 2: one convolution for each pixel of a 2x2 block, which beats `ConvTranspose`."""
-        corners = [(row, column) for row in (0, 1) for column in (0, 1)]
+        """Back through a stride of 2: one convolution for each cell of a 2x2 square, which beats `ConvTranspose`."""
+        corners, canvas = [(row, column) for row in (0, 1) for column in (0, 1)], len(weights) == 3
+        if canvas and weights.shape[2] == 3:
+            weights = np.pad(weights, [(0, 0), (0, 0), (2, 1), (2, 1)])
         parts = [weights[..., 1 - row :: 2, 1 - column :: 2] for row, column in corners]
-        if weights.shape[2:] == (6, 6):
-            blocks = self.add("Conv", gradient, np.concatenate(parts), pads=[1] * 4)
-        else:
-            each = [self.add("Conv", gradient, part, pads=[0, 0, *corner]) for part, corner in zip(parts, corners)]
-            blocks = self.add("Concat", *each, axis=1)
-        return self.add("DepthToSpace", blocks, blocksize=2)
+        if canvas:  # a square's twelve values share their blocks
+            squares = self.left(self.conv(gradient, np.concatenate(parts), pads=[1] * 4), 12)
+            return self.add("Transpose", self.add("Reshape", squares, [1, 0, 0, 2, 6]), perm=[0, 1, 3, 2, 4])
+        cells = [self.conv(gradient, part, pads=[0, 0, *corner]) for part, corner in zip(parts, corners)]
+        return self.interleaved(cells)
 
 
-def passes(network: onnx.ModelProto, surrounded: int) -> tuple[onnx.ModelProto, onnx.ModelProto]:
-    """For a network of fixed size, whose last so many padded layers are `surrounded`; the graphs take any size.
+def graphs(body: onnx.ModelProto) -> tuple[bytes, bytes]:
+    """For this processor and any size, from the body that `export` saves.
 
-    Forward: from the canvas and each such layer's surroundings, zero inside the window, to the network's outputs and
-    then the tensors to keep. Backward: from those outputs' gradients, and the kept tensors, to the canvas's gradient.
-    The canvas and its gradient are channels-last.
+    Forward: from the canvas and each surrounded layer's `arranged` surroundings, zero inside the window, to the body's
+    outputs and then the tensors to keep. Backward: from those outputs' gradients, and the kept tensors, to the values
+    of the canvas's gradient. The canvas, the outputs and their gradients are channels-last.
     """
-    graph = onnx.shape_inference.infer_shapes(network).graph
-    constants = {own.name: numpy_helper.to_array(own) for own in graph.initializer}
-    canvas, outputs = graph.input[0].name, [own.name for own in graph.output]
-    backward, gradients = _Backward(constants, graph), [f"{name}.gradient" for name in outputs]
-    for name, gradient in zip(outputs, gradients):
-        backward.shares[name].append((gradient, None))
-    for node in reversed(graph.node):
-        if any(backward.shares[name] for name in node.output):
-            backward.through(node)
-    result = backward.add("Transpose", backward.total(canvas), perm=[0, 2, 3, 1])
-    kept = [name for name in backward.reads() if name in backward.makers]
-
-    forward = _Graph(constants, "window")
-    padded = [node for node in graph.node if any(_attributes(node).get("pads", ()))]
-    rings = {node.name: f"{node.name}.around" for node in padded[-surrounded:]}
-    forward.nodes.append(helper.make_node("Transpose", ["pixels"], [canvas], perm=[0, 3, 1, 2]))
-    layers, width = [], backward.shapes[canvas][3]
-    for node in graph.node:
-        if node.name in rings:
-            pads = next(own.ints for own in node.attribute if own.name == "pads")
-            layers.append([width // backward.shapes[node.input[0]][3], pads[0], node.op_type == "MaxPool"])
-            wider = forward.add("Pad", node.input[0], np.array([0, 0, *pads[:2], 0, 0, *pads[2:]]))
-            node.input[0], pads[:] = forward.add("Add", wider, rings[node.name]), [0] * 4
-        forward.nodes.append(node)
-    model = forward.model(["pixels", *rings.values()], [*outputs, *kept], network)
-    helper.set_model_props(model, {"levels": str(len(outputs)), "surrounded": json.dumps(layers)})
-    return model, backward.model([*gradients, *kept], [result], network)
+    if not block():
+        raise Unsupported("this processor")
+    network = _Network(body)
+    forward = _Forward(network)
+    backward = _Backward(forward)
+    gradients, result = [f"{name}.gradient" for name in network.outputs], backward.total(network.canvas)
+    made = {node.output[0] for node in forward.nodes}
+    kept = sorted({name for node in backward.nodes for name in node.input} & made)
+    outputs = [forward.left(forward.maps[name], network.shapes[name][1]) for name in network.outputs]
+    facts = {"levels": str(len(outputs)), "surrounded": json.dumps(list(forward.rings.values()))}
+    return (
+        forward.model(["pixels", *forward.rings], [*outputs, *kept], **facts),
+        backward.model([*gradients, *kept], [result]),
+    )

@@ -4,7 +4,6 @@ import io
 import json
 import tempfile
 import warnings
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +15,10 @@ from torch import Tensor, nn
 from advtools.errors import AdvtoolsError, reason
 from advtools.files import images
 from advtools.files.disk import atomic, write_bytes
-from advtools.models import adjoint
 from advtools.models.contract import Detector
 from advtools.models.detections import iou
 from advtools.models.predictor import Graph
-from advtools.models.session import Session, of_passes, with_maps
+from advtools.models.session import Session, of_body, with_maps
 from advtools.models.surroundings import inputs_of
 
 
@@ -46,7 +44,7 @@ class _Body(nn.Module):
 
 
 def export(model: Detector, path: Path) -> None:
-    """A model with `surrounded` layers gets a second file, which gives their inputs too; a small one, its passes."""
+    """A model with `surrounded` layers gets a second file, which gives their inputs too; a small one, its body."""
     resize, scored = model.spec.resize, _Scored(model).eval()
     # A portrait and a landscape photo, so that a size fixed by tracing is caught.
     canvases = [resize.canvas(images.decode(photo.read_bytes()))[0] for photo in images.sample_photos()]
@@ -67,14 +65,14 @@ def export(model: Detector, path: Path) -> None:
             if whole:
                 write_bytes(with_maps(path), whole)
             if whole and model.small:
-                _export_passes(model, scored.maps, path)
+                _export_body(model, scored.maps, path)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # the exporter and the runtime have many kinds
         raise AdvtoolsError(f"no faithful ONNX export of this model ({reason(error)}); use --backend torch") from error
 
 
-def _export_passes(model: Detector, surrounded: int, path: Path) -> None:
+def _export_body(model: Detector, surrounded: int, path: Path) -> None:
     """At a fixed size, so that ONNX Runtime can fold away all arithmetic on shapes. It also reorders the layers."""
     traced = io.BytesIO()
     torch.onnx.export(_Body(model).eval(), (torch.zeros(1, 3, 128, 128),), traced, dynamo=False)  # type: ignore[arg-type]
@@ -88,9 +86,8 @@ def _export_passes(model: Detector, surrounded: int, path: Path) -> None:
     if any(node.name not in order for node in network.graph.node):  # it has rewritten layers, such as attention's
         return
     network.graph.node.sort(key=lambda node: order[node.name])
-    with suppress(adjoint.Unsupported):
-        for file, graph in zip(of_passes(path), adjoint.passes(network, surrounded)):
-            write_bytes(file, graph.SerializeToString())
+    onnx.helper.set_model_props(network, {"surrounded": str(surrounded)})
+    write_bytes(of_body(path), network.SerializeToString())
 
 
 def compare(expected: Graph, actual: Graph, canvas: np.ndarray) -> None:

@@ -1,17 +1,40 @@
 """Steps on windows in ONNX Runtime: on a CPU, torch spends longer between a small network's kernels than in them."""
 
+import functools
 import json
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
+from advtools.models import adjoint
+from advtools.models.blocked import arranged
 from advtools.models.predictor import Maps
-from advtools.models.session import Passes
+from advtools.models.session import Session
 from advtools.models.surroundings import Surroundings, cut, during
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The two of `adjoint.graphs`."""
+
+    forward: Session
+    backward: Session
+
+    @staticmethod
+    @functools.lru_cache(maxsize=2)  # an export's name changes with its contents
+    def of(body: Path | None, threads: int = 0) -> "Passes | None":
+        """None where the steps have to stay in torch."""
+        with suppress(adjoint.Unsupported):
+            if body:
+                return Passes(*(Session(graph, "cpu", threads) for graph in adjoint.graphs(onnx.load(body))))
+        return None
 
 
 class _Features(torch.autograd.Function):
@@ -22,14 +45,15 @@ class _Features(torch.autograd.Function):
         windows, levels = canvas.detach().permute(0, 2, 3, 1).numpy()[:, None], int(passes.forward.metadata["levels"])
         outputs = [passes.forward(window, *own) for window, own in zip(windows, rings)]
         context.passes, context.kept, context.shape = passes, [own[levels:] for own in outputs], canvas.shape
-        return tuple(torch.from_numpy(np.concatenate([own[level] for own in outputs])) for level in range(levels))
+        stacked = (np.concatenate([own[level] for own in outputs]) for level in range(levels))
+        return tuple(torch.from_numpy(level).permute(0, 3, 1, 2) for level in stacked)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         result = torch.empty(context.shape, memory_format=torch.channels_last)
-        levels = [gradient.contiguous().numpy()[:, None] for gradient in gradients]
+        levels = [gradient.permute(0, 2, 3, 1).contiguous().numpy()[:, None] for gradient in gradients]
         for pixels, kept, *own in zip(result.permute(0, 2, 3, 1).numpy(), context.kept, *levels):
-            pixels[:] = context.passes.backward(*own, *kept)[0] if any(map(np.any, own)) else 0
+            pixels[:] = context.passes.backward(*own, *kept)[0].reshape(pixels.shape) if any(map(np.any, own)) else 0
         del context.kept
         return result, None, None
 
@@ -51,6 +75,6 @@ class Delegated(Surroundings):
 
 
 def _ring(whole: np.ndarray, window: Sequence[int], stride: int, reach: int, pools: bool) -> np.ndarray:
-    ring = cut(whole, window, stride, reach, pools).numpy()[None]
+    ring = cut(whole, window, stride, reach, pools).numpy()
     ring[..., reach:-reach, reach:-reach] = 0
-    return ring
+    return arranged(ring)

@@ -12,7 +12,7 @@ from advtools.files.disk import cache_dir, digest, sweep
 from advtools.models import deployed
 from advtools.models.locate import ModelRef
 from advtools.models.predictor import Predictor
-from advtools.models.session import Passes, Session, of_passes, with_maps
+from advtools.models.session import Session, of_body, with_maps
 from advtools.models.spec import Spec
 from advtools.progress import log
 from advtools.settings import Backend
@@ -27,7 +27,7 @@ def code_key() -> str:
     return digest([[digest(path.read_bytes()) for path in [*sources, package / "files/images.py"]], libraries])
 
 
-_session = functools.lru_cache(maxsize=6)(Session)  # an export's name changes with its contents
+_session = functools.lru_cache(maxsize=4)(Session)  # an export's name changes with its contents
 
 
 def _exported(ref: ModelRef, maps: bool) -> Path:
@@ -39,7 +39,7 @@ def _exported(ref: ModelRef, maps: bool) -> Path:
             from advtools.models.load import load
 
             log.info("exporting %s to ONNX, once", ref.name)
-            for file in (path, with_maps(path), *of_passes(path)):
+            for file in (path, with_maps(path), of_body(path)):
                 sweep(file)
             export(load(ref, "cpu"), path)
     return wanted
@@ -60,7 +60,6 @@ def predictor(
     return Predictor(spec, session.mapped if maps else session.scored, session.provider, maps=maps)
 
 
-def passes(ref: ModelRef, threads: int = 0) -> Passes | None:
-    """The graphs for a model's steps on windows on the CPU, if `export` could derive them."""
-    paths = of_passes(_exported(ref, False))
-    return Passes(*(_session(path, "cpu", threads) for path in paths)) if all(map(Path.exists, paths)) else None
+def body(ref: ModelRef) -> Path | None:
+    """The export of a model's layers before its head, if it has one."""
+    return path if (path := of_body(_exported(ref, False))).exists() else None

@@ -3,7 +3,6 @@
 import ctypes
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +27,12 @@ def with_maps(export: Path) -> Path:
     return export.with_suffix(".maps.onnx")
 
 
-def of_passes(export: Path) -> tuple[Path, Path]:
-    return export.with_suffix(".forward.onnx"), export.with_suffix(".backward.onnx")
+def of_body(export: Path) -> Path:
+    return export.with_suffix(".body.onnx")
 
 
 class Session:
-    def __init__(self, path: Path, device: str = "auto", threads: int = 0) -> None:
+    def __init__(self, path: Path | bytes, device: str = "auto", threads: int = 0) -> None:
         kind, _, index = device.partition(":")
         if kind not in ("auto", "cpu", "cuda") or (kind == "cuda" and not gpu_count()):
             raise InputError(f"cannot use --device {device}: ONNX Runtime runs on cpu, or on cuda where there is a GPU")
@@ -49,7 +48,8 @@ class Session:
         try:
             self.session = ort.InferenceSession(path, options, providers)
         except Exception as error:  # ONNX Runtime's errors share no base class
-            raise InputError(f"{path} is no usable ONNX model: {reason(error)}") from error
+            name = "a derived graph" if isinstance(path, bytes) else path
+            raise InputError(f"{name} is no usable ONNX model: {reason(error)}") from error
         self.provider: str = self.session.get_providers()[0]
         if wants_cuda and self.provider != "CUDAExecutionProvider":
             if kind == "cuda":
@@ -79,11 +79,3 @@ class Session:
         """The same for its second file: the last output is the `Maps`."""
         outputs, count = self.scored(canvas, conf), int(self.metadata["maps"])
         return [*outputs[:-count], [values[0] for values in outputs[-count:]]]
-
-
-@dataclass(frozen=True)
-class Passes:
-    """The graphs of `adjoint.passes`."""
-
-    forward: Session
-    backward: Session

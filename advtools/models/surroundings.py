@@ -16,7 +16,9 @@ from torch import Tensor, nn
 
 from advtools.models.predictor import Maps
 
-POOLED = 0.5  # of a maximum's gradient is kept: it names one cell, which a long step replaces
+# A maximum's gradient is shared among its cells by a softmax, which needs no search, and damped: a long step changes
+# which cell leads.
+SHARPNESS, CAP, POOLED = 8, 60, 0.5  # the cap keeps the exponentials finite, and above zero
 this_pass = threading.local()  # several batches go through one network at once
 
 
@@ -24,16 +26,30 @@ class _Inset(torch.autograd.Function):
     """Writes features into the middle of a map that is `reach` cells larger all round."""
 
     @staticmethod
-    def forward(context: Any, features: Tensor, around: Tensor, layer: "Surrounded") -> Tensor:
-        context.middle = (..., *[slice(layer.reach, -layer.reach)] * 2)
-        context.damped = layer.pools and getattr(this_pass, "truth", None) is None
+    def forward(context: Any, features: Tensor, around: Tensor, reach: int) -> Tensor:
+        context.middle = (..., *[slice(reach, -reach)] * 2)
         around[context.middle] = features
         return around.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        gradient = gradients[0][context.middle]
-        return gradient * POOLED if context.damped else gradient, None, None
+        return gradients[0][context.middle], None, None
+
+
+class _Pooled(torch.autograd.Function):
+    """Max pooling with a stride of 1, no padding, and the gradient of a soft maximum."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, side: int) -> Tensor:
+        context.save_for_backward(features)
+        context.side = side
+        return F.max_pool2d(features, side, 1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        weights, side = (context.saved_tensors[0] * SHARPNESS).clamp_(-CAP, CAP).exp_(), context.side
+        each = F.pad(gradients[0] / F.avg_pool2d(weights, side, 1), [side - 1] * 4)
+        return F.avg_pool2d(each, side, 1) * weights * POOLED, None
 
 
 def reach(layer: Any) -> int:
@@ -53,6 +69,8 @@ class Surrounded(nn.Module):
         if getattr(this_pass, "surround", None) is None:
             return layer(features)
         wider = this_pass.surround(self, features)
+        if self.pools and layer.stride == 1 and getattr(this_pass, "truth", None) is None:
+            return _Pooled.apply(wider, layer.kernel_size)
         if self.pools:
             return F.max_pool2d(wider, layer.kernel_size, layer.stride)
         return F.conv2d(wider, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
@@ -109,6 +127,6 @@ class Surroundings:
         def surround(layer: Surrounded, features: Tensor) -> Tensor:
             if (number := next(numbers)) == len(self.cuts):
                 self.cuts.append(torch.stack(list(self._cut(number, layer, features.shape[3]))).to(features))
-            return _Inset.apply(features, self.cuts[number].index_select(0, rows).permute(0, 3, 1, 2), layer)
+            return _Inset.apply(features, self.cuts[number].index_select(0, rows).permute(0, 3, 1, 2), layer.reach)
 
         return during("surround", surround)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import platform
 from collections import Counter
 from dataclasses import replace
 from unittest import mock
@@ -25,9 +26,10 @@ from advtools.models.contract import Candidates
 from advtools.models.detections import Detections
 from advtools.models.load import load
 from advtools.models.locate import locate
+from advtools.models.passes import Passes
 from advtools.models.quick import firming, rebuild
-from advtools.models.scoring import passes, predictor
-from advtools.models.surroundings import reach
+from advtools.models.scoring import body, predictor
+from advtools.models.surroundings import POOLED, Surrounded, during, reach
 from advtools.models.yolo import Yolo
 from advtools.settings import Fabrication
 
@@ -75,9 +77,9 @@ def test_the_rebuilt_network_gives_the_same_candidates(model, photos):
 def test_bfloat16_tells_every_level_apart():
     conv = torch.nn.Conv2d(3, 1, 6, 2, 2, bias=False).requires_grad_(False)
     conv.weight.zero_()[0, 0, 2, 2] = 255
-    rebuild(body := torch.nn.Sequential(conv))
+    rebuild(stem := torch.nn.Sequential(conv))
     levels = torch.arange(256.0)
-    assert body.bfloat16()((levels / 255).view(-1, 1, 1, 1).expand(-1, 3, 2, 2)).flatten().tolist() == levels.tolist()
+    assert stem.bfloat16()((levels / 255).view(-1, 1, 1, 1).expand(-1, 3, 2, 2)).flatten().tolist() == levels.tolist()
 
 
 @pytest.mark.parametrize("steps", [1, 71, 200, 2000])
@@ -185,6 +187,15 @@ def test_slopes_that_have_firmed_are_the_true_ones(model, photos):
     assert errors[1] < 0.02 < 0.2 < errors[0]
 
 
+@pytest.mark.parametrize("level", [-500, -20, 0, 20, 500])
+def test_pooling_hands_on_its_gradient_whatever_the_level_of_its_features(level):
+    features = (torch.randn(1, 2, 9, 9, generator=torch.Generator().manual_seed(0)) + level).requires_grad_()
+    with during("surround", lambda layer, wider: wider):
+        pooled = Surrounded(torch.nn.MaxPool2d(5, 1, 2))(features)
+    assert torch.equal(pooled, torch.max_pool2d(features, 5, 1))
+    assert torch.autograd.grad(pooled.mean(), features)[0].sum().item() == pytest.approx(POOLED, rel=1e-3)
+
+
 def maps_of(predictor, photos):
     return [maps for _, maps in predictor.survey(photos)]
 
@@ -224,9 +235,11 @@ def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photo
 
 
 def test_onnx_runtime_takes_the_step_that_torch_does(source, model, photos):
-    if model.device.type != "cpu":
-        pytest.skip("only on a CPU")
-    expected, (losses, moves) = stepper(model, photos)(), stepper(model, photos, own=passes(source))()
+    if model.device.type != "cpu" or platform.machine() not in ("x86_64", "AMD64"):
+        pytest.skip("only on an x86 CPU")
+    passes = Passes.of(body(source))
+    assert passes
+    expected, (losses, moves) = stepper(model, photos)(), stepper(model, photos, own=passes)()
     torch.testing.assert_close(losses, expected[0], atol=2e-3, rtol=0)
     assert (moves - expected[1]).abs().mean() < 0.01 * moves.abs().mean()
 
@@ -234,7 +247,7 @@ def test_onnx_runtime_takes_the_step_that_torch_does(source, model, photos):
 @pytest.mark.parametrize("name", ["yolo11n", "yolo12n"])
 def test_a_network_with_attention_keeps_its_steps_in_torch(tmp_path, name):
     source = locate(ultralytics_checkpoint(tmp_path, name))
-    assert passes(source) is None and predictor(source, device="cpu", maps=True).maps
+    assert Passes.of(body(source)) is None and predictor(source, device="cpu", maps=True).maps
 
 
 def stepper(model, photos, firms=0, own=None):
