@@ -68,12 +68,13 @@ def _opening(aim: Aim, size: float) -> list[Phase]:
     if not aim.quick:
         return [Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False), *whole]
     window = Phase(8, Momentum(size / 2.4, 8, 0.4, 3), 80, fast, holds=tidy, merit=Merit(0.3))
-    windows = [replace(window, steps=10, rule=Momentum(1.35 * size, 3, 0.3, 3), margin=32), window]
+    windows = [replace(window, steps=12, rule=Momentum(1.6 * size, 2, 0.3, 2), margin=20), window]
     if eps < 3:  # a small budget needs more pixels, and more careful steps
         windows = [replace(window, steps=20, rule=Momentum(1.1 * size, 20 / eps**2, 0.5, 5), firms=20, merit=THRIFTY)]
-    # Real compression would wipe out changes as slight as a mending step's.
-    mends = tidy and not aim.corrupted
-    return [*windows, *_mending(size) * mends, *whole]
+    if not tidy or aim.corrupted:  # real compression would wipe out changes as slight as a mending step's
+        return [*windows, *whole]
+    # What mending could not put right, longer steps do not either.
+    return [*windows, *_mending(size), *(replace(phase, tidies=False) for phase in whole)]
 
 
 def _mending(size: float) -> list[Phase]:
