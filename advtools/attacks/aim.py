@@ -89,18 +89,19 @@ class Aim:
         number = model.spec.names.index(self.targets[which])
         distance = FeatureLoss(self.guides[which], views) if method == "tfa" else None
         hold = Hold(views, clean, wanted, conf) if clean and method == "direct" else None
-        leaning = None
-        if merit.lean:
-            points = torch.lerp(boxes[:, 0, :2], boxes[:, 0, 2:], 0.5 + boxes.new_tensor(merit.lean))
-            leaning = model.coarse_candidates(views[0].size, points, merit.sharing)
+        seated = None
+        if seat := merit.seat:
+            points = torch.lerp(boxes[:, 0, :2], boxes[:, 0, 2:], 0.5 + boxes.new_tensor(seat.lean or (0, 0)))
+            most = merit.sharing << seat.level if seat.lean else None  # a finer level's cells lie closer together
+            seated = model.level_candidates(views[0].size, seat.level, points)[:, :most]
 
         def losses(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            seats = None if leaning is None else leaning[rows]
+            seats = None if seated is None else seated[rows]
             goal = Goal(number, boxes[rows], min(conf + MARGIN, 0.999), merit, photos[rows], seats)
             if distance:  # the candidates only say when to stop: no gradient comes from them
                 maps, seen = model.run(canvas, distance.layers, self.settings.preset != "paper", goal.box[:, 0], fast)
                 return distance(maps, rows), goal.reached(seen) if seen else torch.zeros_like(rows, dtype=torch.bool)
-            found = model.candidates(canvas, None if merit.coarse else goal.box[:, 0], fast)
+            found = model.candidates(canvas, None if merit.seat else goal.box[:, 0], fast)
             if method == "tog":
                 return context.tog_loss(found, goal), goal.reached(found)
             if method == "caa":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from advtools.attacks.direct import Merit
+from advtools.attacks.direct import Merit, Seat
 from advtools.attacks.phases import Phase
 from advtools.attacks.view import Victim
 from advtools.files.images import Shape
@@ -15,10 +15,10 @@ from advtools.models.predictor import Maps
 
 
 class Run(NamedTuple):
-    """How one lean ended a round of a contest."""
+    """How one seat ended a round of a contest."""
 
     loss: float
-    lean: tuple[float, float] | None
+    seat: Seat | None
     work: np.ndarray
 
 
@@ -53,7 +53,8 @@ class Attempt:
         self.merit = phase.merit
         if phase.round and phase.place is not None:
             run = sorted(self.rounds[phase.round - 1], key=lambda run: run.loss)[phase.place]
-            self.work, self.merit = run.work, replace(phase.merit, lean=None if phase.merit.roams else run.lean)
+            seat = Seat(run.seat.level) if run.seat and phase.merit.roams else run.seat
+            self.work, self.merit = run.work, replace(phase.merit, seat=seat)
 
     def allowed(self, phase: Phase) -> int:
         """The steps that it may take in a phase."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +33,13 @@ def nearest(found: Candidates, box: Tensor, count: int) -> Candidates:
     return found.take(box_iou(found.boxes.detach(), box).topk(min(count, found.boxes.shape[1])).indices)
 
 
+class Seat(NamedTuple):
+    """Where in a pyramid the candidates are looked for."""
+
+    level: int = 0  # counted from the coarsest, whose cells see the most pixels
+    lean: tuple[float, float] | None = None  # only the cells this far from the box's middle, in its sides
+
+
 @dataclass(frozen=True)
 class Merit:
     """How the candidates at the box are weighed."""
@@ -40,8 +48,7 @@ class Merit:
     sharpening: float = 0  # what the focus gains for each unit of the best one's confidence
     fit: float = 0.75  # IoU beyond which a box need not improve
     by_fit: float = 3  # the weight of that IoU, against confidence
-    coarse: bool = False  # only a pyramid's coarsest level, whose cells see the most pixels
-    lean: tuple[float, float] | None = None  # and of those, the cells this far from the box's middle, in its sides
+    seat: Seat | None = None
     sharing: int = NEAREST  # candidates that share the work
     roams: int = 0  # how many of the candidates are chosen by merit, and not by overlap
     ease: float = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
@@ -56,7 +63,7 @@ class Goal:
     conf: float
     merit: Merit = Merit()
     photo: Tensor | None = None  # the box to which the prediction path clips all others, shaped like `box`
-    leaning: Tensor | None = None  # [B, sharing] the candidates that a `lean` means, counted back from the last
+    seated: Tensor | None = None  # [B, N] the candidates that a `Seat` means, counted back from the last
 
     def _merit(self, log_conf: Tensor, fit: Tensor) -> Tensor:
         return log_conf + self.merit.by_fit * (fit.clamp(max=self.merit.fit) + 1e-3).log()
@@ -68,19 +75,20 @@ class Goal:
             corners = found.boxes.unflatten(2, (2, 2)).clamp(*self.photo[..., None, :].split(2, -1))
             found = replace(found, boxes=corners.flatten(2))
         with torch.no_grad():
-            near = self._near(found) if self.leaning is None else count + self.leaning
+            if self.seated is None:
+                near = self._near(found)
+            else:
+                near = (count + self.seated).gather(1, self._near(found.take(count + self.seated)))
             rows = found.log_conf().scatter(1, near, 1).topk(min(SHORTLIST, count)).indices
         return found.take(rows)
 
     def _near(self, found: Candidates) -> Tensor:
         count, merit = found.boxes.shape[1], self.merit
-        # Levels come finest first, each with a quarter of the cells of the one before.
-        first = count - max(count // 21, min(merit.sharing, count)) if merit.coarse else 0
-        rank = fit = box_iou(found.boxes[:, first:], self.box)
+        rank = fit = box_iou(found.boxes, self.box)
         if merit.roams:
             closest = fit.topk(min(merit.sharing - merit.roams, count)).indices
-            rank = self._merit(found.log_conf(self.number)[:, first:], fit).scatter(1, closest, 1)
-        return rank.topk(min(merit.sharing, count)).indices + first
+            rank = self._merit(found.log_conf(self.number), fit).scatter(1, closest, 1)
+        return rank.topk(min(merit.sharing, count)).indices
 
     def loss(self, found: Candidates) -> tuple[Tensor, Tensor]:
         """The loss on a shortlist, and whether the real prediction path is likely to report the object."""

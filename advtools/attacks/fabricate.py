@@ -163,7 +163,7 @@ class Fabricator:
             for row, attempt, work in zip(rows, left, works):
                 attempt.work = work
                 if phase.round is not None:
-                    run = Run(outcome.lowest[row], attempt.merit.lean, work)
+                    run = Run(outcome.lowest[row], attempt.merit.seat, work)
                     attempt.rounds.setdefault(phase.round, []).append(run)
             # With no step left and no earlier result to beat, a check would decide nothing.
             due = [attempt for attempt in left if attempt.steps != phase.until or attempt.checked]

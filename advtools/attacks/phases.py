@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from advtools.attacks import context
 from advtools.attacks.aim import Aim
-from advtools.attacks.direct import Goal, Merit
+from advtools.attacks.direct import Goal, Merit, Seat
 from advtools.attacks.rules import Momentum, Rule, Sign
 
 SPOT = 160  # pixels, on a canvas of 640: the side of a mending window
@@ -29,7 +29,7 @@ class Phase:
     firms: int = 0  # steps over which a quick network's smoothed slopes turn into the true ones
     merit: Merit = Goal.merit
     fresh: bool = False  # start again from the clean photo
-    round: int | None = None  # of a contest between leans, which the lowest loss wins
+    round: int | None = None  # of a contest between seats, which the lowest loss wins
     place: int | None = None  # go on with the run that came in this place in the round before
     plan: int | None = None  # CAA's
     until: int | None = None  # the most steps for a photo, with those of the phases before
@@ -93,7 +93,7 @@ def _last_resorts(aim: Aim, size: float) -> list[Phase]:
         ]
     # A stalled photo has backed the wrong candidate, so each restart favours others.
     restarts = [
-        _restart(40, Momentum(1.1 * size, 15, 0.5, 5), 30, replace(THRIFTY, coarse=True)),
+        _restart(40, Momentum(1.1 * size, 15, 0.5, 5), 30, replace(THRIFTY, seat=Seat())),
         _restart(60, Momentum(1.1 * size, 20, 0.5, 5), 40, THRIFTY),
         _restart(100, Momentum(1.5 * size, 25, 0.6, 10), 20, replace(BARELY, roams=12)),
     ]
@@ -108,19 +108,21 @@ def _restart(steps: int, rule: Rule, firms: int, merit: Merit) -> Phase:
 def _contest(size: float) -> list[Phase]:
     """The cell that is easiest to fool may lie well off the box's middle. Short heats find it, and the best go on.
 
-    Each round begins with long steps on smoothed slopes again, which shakes a run out of its rut.
+    Early rounds begin with long steps on smoothed slopes again, which shakes a run out of its rut. The last two keep
+    to the true slopes, with steps that stay long, so that single pixels go on changing sides.
     """
-    few = replace(BARELY, coarse=True, sharing=6)
+    few = replace(BARELY, sharing=6)
     heat = replace(_restart(12, Momentum(1.6 * size, 6, 0.6, 10), 12, few), round=0)
     second = Phase(40, Momentum(1.6 * size, 12, 0.6, 10), fast=True, firms=20, merit=few)
     later = Phase(60, Momentum(2 * size, 10, 0.6, 10), fast=True, firms=20, merit=replace(few, by_fit=10, sharing=24))
     roaming = replace(later, merit=replace(later.merit, roams=22))  # lets a neighbouring cell take over
-    gentler = replace(roaming, rule=Momentum(1.2 * size, 15, 0.6, 10))
-    rounds = [(second, 6), (later, 2), (roaming, 2), (gentler, 1), (replace(roaming, steps=120), 1)]
+    steady = Phase(80, Momentum(size, 200, 0.9, 10), fast=True, merit=replace(roaming.merit, fit=0.506, by_fit=6))
+    rounds = [(second, 9), (later, 3), (roaming, 2), (steady, 2), (replace(steady, steps=160), 1)]
     # A sunflower's seeds, evenly over the ellipse that fills the box.
     leans = [cmath.rect(0.5 * math.sqrt((n + 0.5) / LEANS), n * math.pi * (3 - math.sqrt(5))) for n in range(LEANS)]
+    seats = [Seat(level, (lean.real, lean.imag)) for level in (0, 1) for lean in leans]
     return [
-        *(replace(heat, merit=replace(few, lean=(lean.real, lean.imag))) for lean in leans),
+        *(replace(heat, merit=replace(few, seat=seat)) for seat in seats),
         *(
             replace(phase, round=number, place=place)
             for number, (phase, places) in enumerate(rounds, 1)

@@ -101,10 +101,12 @@ def each_photo(
     longest = max(map(len, planned), default=1)
     each = ahead(lambda entry: photos.decoded(entry.load()), queue, readers, -(-longest // readers))
     decoded = (list(islice(each, len(batch))) for batch in planned)
-    finished = ahead(process, decoded, workers) if workers > 1 else (process(batch) for batch in decoded)
-    stored = ahead(store, finished, depth=1) if readers > 1 else (store(items) for items in finished)
+    if workers > 1:
+        stored = ahead(lambda batch: store(process(batch)), decoded, workers, 1, in_order=False)
+    else:
+        stored = ahead(store, map(process, decoded), depth=1) if readers > 1 else (store(process(b)) for b in decoded)
     try:
-        with track(label, sum(map(len, planned))) as advance, closing(each), closing(finished), closing(stored):
+        with track(label, sum(map(len, planned))) as advance, closing(each), closing(stored):
             for count in stored:
                 advance(count)
     finally:

@@ -162,10 +162,10 @@ class Detector(nn.Module):
         """The layers that, in the `quick` copy, see the whole photo's features beyond the edge of a window."""
         return []
 
-    def coarse_candidates(self, size: Sequence[int], points: Tensor, count: int) -> Tensor:
+    def level_candidates(self, size: Sequence[int], level: int, points: Tensor) -> Tensor:
         """For a model with a `quick` copy, on a canvas of this width and height.
 
-        The candidates of its coarsest level whose cells are nearest each point [B, 2], counted back from the last.
+        The candidates of one level, 0 being the coarsest, counted back from the last: nearest each point [B, 2] first.
         """
         raise NotImplementedError
 

@@ -40,10 +40,13 @@ class Yolo(Detector):
         """From the first block that reads an eighth of the canvas's size: earlier maps are large, and matter little."""
         return [layer for layer in self.body[4:].modules() if reach(layer)]
 
-    def coarse_candidates(self, size: Sequence[int], points: Tensor, count: int) -> Tensor:
-        level = points.new_empty(0, 0, size[1] // self.stride, size[0] // self.stride)
-        middles = (cells(level) + 0.5).repeat_interleave(getattr(self.head, "na", 1), 0) * self.stride
-        return torch.cdist(points, middles).argsort(dim=1, stable=True)[:, :count] - len(middles)
+    def level_candidates(self, size: Sequence[int], level: int, points: Tensor) -> Tensor:
+        def middles(stride: int) -> Tensor:
+            places = cells(points.new_empty(0, 0, size[1] // stride, size[0] // stride))
+            return (places + 0.5).repeat_interleave(getattr(self.head, "na", 1), 0) * stride
+
+        own, *coarser = map(middles, self.strides[-1 - level :])
+        return torch.cdist(points, own).argsort(dim=1, stable=True) - sum(map(len, [own, *coarser]))
 
     def named_layers(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.body.named_modules() if name}

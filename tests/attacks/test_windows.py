@@ -154,12 +154,14 @@ def test_spots_mend_what_the_windows_disturbed(after_phases):
     assert after < before
 
 
-def test_a_lean_means_the_coarse_cells_at_its_point(model, photos):
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_seat_means_one_level_and_its_cells_at_a_point(model, photos, level):
     canvas = model.canvases(photos[:1])
-    points = canvas.new_tensor([[80.0, 208], [272, 48]])  # middles of cells
-    rows = model.coarse_candidates(canvas.shape[:1:-1], points, 3)
+    points = canvas.new_tensor([[80.0, 208], [272, 48]])
+    rows = model.level_candidates(canvas.shape[:1:-1], level, points)
     boxes = model.candidates(canvas).boxes[0]
-    assert rows.max() < 0 and rows.min() >= -len(boxes) // 21
+    first, end = [(-1, 0), (-5, -1)][level]  # each level has a quarter of the cells of the one before
+    assert rows.sort().values.tolist() == [list(range(first * len(boxes) // 21, end * len(boxes) // 21))] * 2
     assert (boxes[rows[:, 0]].unflatten(1, (2, 2)).mean(1) - points).abs().max() < 32
 
 
@@ -167,11 +169,11 @@ def test_a_contest_goes_on_with_its_best_runs(model, photos):
     photo, scorer = photos[0][:64], model.predictor()
     fabricate = Fabricator(Aim(Fabrication(eps=1, conf=0.99), [model], [model.spec.names[-1]]), [scorer], 1)
     contest = [replace(phase, steps=1) for phase in fabricate.phases if phase.round in (0, 1)]
-    fabricate.phases = contest[:3] + [replace(phase, steps=2) for phase in contest if phase.place in (0, 1)]
+    fabricate.phases = contest[15:18] + [replace(phase, steps=2) for phase in contest if phase.place in (0, 1)]
     (attempt,) = fabricate([photo], [scorer.survey([photo])], [np.random.default_rng(0)])
     heats, finals = sorted(attempt.rounds[0], key=lambda run: run.loss), attempt.rounds[1]
-    assert len({run.lean for run in heats}) == 3 and attempt.steps == 7
-    assert [run.lean for run in finals] == [run.lean for run in heats[:2]]
+    assert len({run.seat for run in heats}) == 3 and attempt.steps == 7
+    assert [run.seat for run in finals] == [run.seat for run in heats[:2]]
     assert all(final.loss <= heat.loss + 1e-3 for final, heat in zip(finals, heats))
 
 
