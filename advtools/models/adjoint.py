@@ -45,6 +45,8 @@ class _Network:
 
 
 class _Forward(Blocked):
+    """`maps` names its counterpart of each of the network's tensors."""
+
     def __init__(self, network: _Network) -> None:
         super().__init__("window")
         self.network, self.rings = network, dict[str, tuple[int, int, bool]]()
@@ -103,10 +105,10 @@ class _Backward(Blocked):
         self.shares: dict[str, list[Share]] = defaultdict(list)
         for name in network.outputs:
             self.shares[name].append((self.entered(f"{name}.gradient"), None))
-        deep = next(place for place, node in enumerate(network.layers) if network.stride(node.output[0]) == 32)
-        for place, node in reversed(list(enumerate(network.layers))):
+        furthest = accumulate((network.stride(node.output[0]) for node in network.layers), max)
+        for node, stride in reversed(list(zip(network.layers, furthest))):
             if self.shares[node.output[0]]:
-                self._through(node, place >= deep)
+                self._through(node, deep=stride >= 32)
 
     def total(self, name: str) -> str:
         """A tensor's gradient, once all that read it have given their shares."""
