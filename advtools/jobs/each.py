@@ -102,9 +102,10 @@ def each_photo(
     each = ahead(lambda entry: photos.decoded(entry.load()), queue, readers, -(-longest // readers))
     decoded = (list(islice(each, len(batch))) for batch in planned)
     if workers > 1:
-        stored = ahead(lambda batch: store(process(batch)), decoded, workers, 1, in_order=False)
+        stored = ahead(lambda batch: store(process(batch)), decoded, workers, depth=1, in_order=False)
     else:
-        stored = ahead(store, map(process, decoded), depth=1) if readers > 1 else (store(process(b)) for b in decoded)
+        finished = map(process, decoded)
+        stored = ahead(store, finished, depth=1) if readers > 1 else (store(items) for items in finished)
     try:
         with track(label, sum(map(len, planned))) as advance, closing(each), closing(stored):
             for count in stored:
