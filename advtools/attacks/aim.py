@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advtools.attacks import context
+from advtools.attacks import context, rounding
 from advtools.attacks.direct import Goal, Hold, Merit
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import Objective
@@ -92,7 +92,8 @@ class Aim:
         seated = None
         if seat := merit.seat:
             points = torch.lerp(boxes[:, 0, :2], boxes[:, 0, 2:], 0.5 + boxes.new_tensor(seat.lean or (0, 0)))
-            most = merit.sharing << seat.level if seat.lean else None  # a finer level's cells lie closer together
+            # A finer level's cells lie closer together.
+            most = merit.sharing << seat.level if seat.lean and not merit.roams else None
             seated = model.level_candidates(views[0].size, seat.level, points)[:, :most]
 
         def losses(canvas: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,20 +123,33 @@ class Aim:
         return term
 
     def objective(
-        self, lineup: Lineup, terms: Sequence[Term], rngs: Sequence[np.random.Generator], firms: int = 0
+        self,
+        lineup: Lineup,
+        terms: Sequence[Term],
+        rngs: Sequence[np.random.Generator],
+        firms: int = 0,
+        clean: Sequence[np.ndarray] = (),
     ) -> Objective:
-        """The sum of the models' terms, under each of the conditions in turn. Its slopes turn true in `firms` steps."""
+        """The sum of the models' terms, under each of the conditions in turn. Its slopes turn true in `firms` steps.
+
+        Given each row's `clean` photo, it takes whole photos through the real resizing.
+        """
         conditions, truth = self.conditions, torch.zeros((), device=lineup.device)  # a tensor, for CUDA graphs to read
+
+        def canvas(view: View, region: np.ndarray, own: list[int], images: Tensor) -> Tensor:
+            if clean and rounding.rounds(view):
+                return rounding.real_canvas(view, images, [clean[row] for row in own], self.settings.eps)
+            return view.canvas(images, region)
 
         def objective(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
             numbers = range(len(rows)) if len(rows) == len(rngs) else rows.tolist()
             seen = [
-                (scene, through(part, conditions[step % len(conditions)], [rngs[row] for row in own]))
+                (scene, own, through(part, conditions[step % len(conditions)], [rngs[row] for row in own]))
                 for scene, own, part in lineup.split(images, numbers)
             ]
             results = []
             for which, term in enumerate(terms):
-                canvases = [scene.views[which].canvas(part, scene.region) for scene, part in seen]
+                canvases = [canvas(scene.views[which], scene.region, own, part) for scene, own, part in seen]
                 if len(canvases) > 1:  # a mix of layouts would make the batch channels-first
                     canvases = [torch.cat([own.permute(0, 2, 3, 1) for own in canvases]).permute(0, 3, 1, 2)]
                 with firming(truth.fill_(min(1, 0.2 + 0.8 * step / firms))) if firms else nullcontext():

@@ -53,8 +53,7 @@ class Attempt:
         self.merit = phase.merit
         if phase.round and phase.place is not None:
             run = sorted(self.rounds[phase.round - 1], key=lambda run: run.loss)[phase.place]
-            seat = Seat(run.seat.level) if run.seat and phase.merit.roams else run.seat
-            self.work, self.merit = run.work, replace(phase.merit, seat=seat)
+            self.work, self.merit = run.work, replace(phase.merit, seat=run.seat)
 
     def allowed(self, phase: Phase) -> int:
         """The steps that it may take in a phase."""

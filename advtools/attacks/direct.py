@@ -48,6 +48,7 @@ class Merit:
     sharpening: float = 0  # what the focus gains for each unit of the best one's confidence
     fit: float = 0.75  # IoU beyond which a box need not improve
     by_fit: float = 3  # the weight of that IoU, against confidence
+    by_class: float = 0  # weight moved from objectness to the class's score, in a model that has both
     seat: Seat | None = None
     sharing: int = NEAREST  # candidates that share the work
     roams: int = 0  # how many of the candidates are chosen by merit, and not by overlap
@@ -97,6 +98,8 @@ class Goal:
         is_target = torch.arange(near.logits.shape[2], device=self.box.device) == self.number
         lead = near.logits[..., self.number] - near.logits.masked_fill(is_target, -30).amax(-1)
         merit = self._merit(log_conf, fit) + F.logsigmoid(lead + 2) * (log_conf > -2)
+        if self.merit.by_class and near.objectness is not None:
+            merit = merit + self.merit.by_class * (log_conf - 2 * F.logsigmoid(near.objectness))
         if near.proposal is not None:
             merit = merit + F.logsigmoid(near.proposal)
 

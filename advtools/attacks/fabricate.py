@@ -131,7 +131,8 @@ class Fabricator:
     def _run(self, phase: Phase, attempts: Sequence[Attempt], scenes: Sequence[Scene]) -> None:
         aim, whole, lineup = self.aim, phase.whole, Lineup(scenes)
         terms = [self._term(which, phase, lineup, attempts) for which in range(len(aim.models))]
-        clean = lineup.crop([attempt.victim.work for attempt in attempts])
+        photos, rngs = [attempt.victim.work for attempt in attempts], [attempt.rng for attempt in attempts]
+        clean = lineup.crop(photos)
         fresh = phase.fresh or not any(attempt.steps for attempt in attempts)
         start = clean if fresh else lineup.crop([attempt.work for attempt in attempts])
 
@@ -144,7 +145,7 @@ class Fabricator:
 
         outcome = optimise(
             Ball(clean, aim.settings.eps),
-            aim.objective(lineup, terms, [attempt.rng for attempt in attempts], phase.firms),
+            aim.objective(lineup, terms, rngs, phase.firms, photos if phase.exact else ()),
             phase.rule,
             State(0, start, []),
             attempts[0].allowed(phase),

@@ -13,6 +13,7 @@ SPOT = 160  # pixels, on a canvas of 640: the side of a mending window
 THRIFTY = Merit(0.5, sharpening=9, fit=0.62)  # backs one candidate as soon as it leads, and asks for little IoU
 BARELY = Merit(0.2, sharpening=15, fit=0.515, by_fit=6)
 LEANS = 16
+ROUTES = ((0.75, 9), (0.4, 2), (-0.6, 10), (0, 1), (0.75, 4))  # a merit's `by_class` and `by_fit`
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Phase:
     placed_only: bool = False  # and no others
     spot: bool = False  # attack only a square on what the last check found amiss
     firms: int = 0  # steps over which a quick network's smoothed slopes turn into the true ones
+    exact: bool = False  # on the whole photo: go through the real resizing, and make use of how it rounds
     merit: Merit = Goal.merit
     fresh: bool = False  # start again from the clean photo
     round: int | None = None  # of a contest between seats, which the lowest loss wins
@@ -98,7 +100,8 @@ def _last_resorts(aim: Aim, size: float) -> list[Phase]:
         _restart(100, Momentum(1.5 * size, 25, 0.6, 10), 20, replace(BARELY, roams=12)),
     ]
     *contest, last = _contest(size)
-    return [*restarts, *contest, replace(last, steps=aim.settings.steps or last.steps)]
+    resorts = [*restarts, *contest, replace(last, steps=aim.settings.steps or last.steps)]
+    return [replace(phase, exact=not aim.corrupted) for phase in resorts]
 
 
 def _restart(steps: int, rule: Rule, firms: int, merit: Merit) -> Phase:
@@ -108,24 +111,33 @@ def _restart(steps: int, rule: Rule, firms: int, merit: Merit) -> Phase:
 def _contest(size: float) -> list[Phase]:
     """The cell that is easiest to fool may lie well off the box's middle. Short heats find it, and the best go on.
 
-    Early rounds begin with long steps on smoothed slopes again, which shakes a run out of its rut. The last two keep
-    to the true slopes, with steps that stay long, so that single pixels go on changing sides.
+    Early rounds begin with long steps on smoothed slopes again, which shakes a run out of its rut. Steady ones keep
+    to the true slopes, with steps that stay long, so that single pixels go on changing sides. No further steps improve
+    on those, but another route to the same cell may, so the winner's seat starts afresh with other weights.
     """
     few = replace(BARELY, sharing=6)
-    heat = replace(_restart(12, Momentum(1.6 * size, 6, 0.6, 10), 12, few), round=0)
+    heat = _restart(12, Momentum(1.6 * size, 6, 0.6, 10), 12, few)
     second = Phase(40, Momentum(1.6 * size, 12, 0.6, 10), fast=True, firms=20, merit=few)
     later = Phase(60, Momentum(2 * size, 10, 0.6, 10), fast=True, firms=20, merit=replace(few, by_fit=10, sharing=24))
     roaming = replace(later, merit=replace(later.merit, roams=22))  # lets a neighbouring cell take over
     steady = Phase(80, Momentum(size, 200, 0.9, 10), fast=True, merit=replace(roaming.merit, fit=0.506, by_fit=6))
-    rounds = [(second, 9), (later, 3), (roaming, 2), (steady, 2), (replace(steady, steps=160), 1)]
+    route = _restart(24, Momentum(1.6 * size, 20, 0.6, 10), 32, few)
     # A sunflower's seeds, evenly over the ellipse that fills the box.
     leans = [cmath.rect(0.5 * math.sqrt((n + 0.5) / LEANS), n * math.pi * (3 - math.sqrt(5))) for n in range(LEANS)]
     seats = [Seat(level, (lean.real, lean.imag)) for level in (0, 1) for lean in leans]
-    return [
-        *(replace(heat, merit=replace(few, seat=seat)) for seat in seats),
-        *(
-            replace(phase, round=number, place=place)
-            for number, (phase, places) in enumerate(rounds, 1)
-            for place in range(places)
-        ),
+
+    def best(count: int, phase: Phase) -> list[Phase]:
+        return [replace(phase, place=place) for place in range(count)]
+
+    rounds = [
+        [replace(heat, merit=replace(few, seat=seat)) for seat in seats],
+        best(9, second),
+        best(3, later),
+        best(2, roaming),
+        best(2, steady),
+        [replace(route, place=0, merit=replace(few, by_class=by_class, by_fit=by_fit)) for by_class, by_fit in ROUTES],
+        best(len(ROUTES), replace(later, steps=50)),
+        best(2, replace(steady, steps=60)),
+        best(1, replace(steady, merit=replace(steady.merit, by_fit=12))),  # a confident box may still fit too badly
     ]
+    return [replace(phase, round=number) for number, own in enumerate(rounds) for phase in own]

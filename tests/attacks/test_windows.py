@@ -12,10 +12,10 @@ import pytest
 import torch
 from seeded import ultralytics_checkpoint
 
-from advtools.attacks import replay
+from advtools.attacks import replay, rounding
 from advtools.attacks.aim import Aim
 from advtools.attacks.attempt import Attempt
-from advtools.attacks.direct import Goal, Hold
+from advtools.attacks.direct import Goal, Hold, Merit
 from advtools.attacks.fabricate import Fabricator
 from advtools.attacks.lineup import Lineup
 from advtools.attacks.phases import phases
@@ -175,6 +175,28 @@ def test_a_contest_goes_on_with_its_best_runs(model, photos):
     assert len({run.seat for run in heats}) == 3 and attempt.steps == 7
     assert [run.seat for run in finals] == [run.seat for run in heats[:2]]
     assert all(final.loss <= heat.loss + 1e-3 for final, heat in zip(finals, heats))
+
+
+def test_the_winning_seat_starts_afresh_by_several_routes_through_the_real_resizing(model, photos):
+    photo, scorer = photos[0][:48, :500], model.predictor()
+    fabricate = Fabricator(Aim(Fabrication(eps=1, conf=0.99), [model], [model.spec.names[-1]]), [scorer], 1)
+    heats = [phase for phase in fabricate.phases if phase.round == 0]
+    routes = [replace(phase, round=1) for phase in fabricate.phases if phase.round and phase.fresh]
+    fabricate.phases = [replace(phase, steps=1) for phase in heats[15:18] + routes]
+    with mock.patch.object(rounding, "real_canvas", wraps=rounding.real_canvas) as real:
+        (attempt,) = fabricate([photo], [scorer.survey([photo])], [np.random.default_rng(0)])
+    assert {run.seat for run in attempt.rounds[1]} == {min(attempt.rounds[0], key=lambda run: run.loss).seat}
+    assert len({run.loss for run in attempt.rounds[1]}) > 2
+    assert real.call_count == 2 * attempt.steps  # before each phase's one step, and after it
+
+
+@pytest.mark.parametrize("by_class", [-0.5, 0, 0.75])
+def test_weight_moves_from_objectness_to_the_class(by_class):
+    logits, objectness = torch.full((1, 1, 1), -4.0, requires_grad=True), torch.full((1, 1), -4.0, requires_grad=True)
+    box = torch.tensor([0.0, 0, 9, 9])
+    loss, _ = Goal(0, box, 0.5, Merit(by_class=by_class)).loss(Candidates(box[None, None], logits, objectness))
+    of_class, of_object = torch.autograd.grad(loss, [logits, objectness])
+    assert (of_class / of_object).item() == pytest.approx((1 + by_class) / (1 - by_class))
 
 
 def test_slopes_that_have_firmed_are_the_true_ones(model, photos):
