@@ -128,17 +128,17 @@ class Aim:
         terms: Sequence[Term],
         rngs: Sequence[np.random.Generator],
         firms: int = 0,
-        clean: Sequence[np.ndarray] = (),
+        ends: Sequence[rounding.Ends] = (),
     ) -> Objective:
         """The sum of the models' terms, under each of the conditions in turn. Its slopes turn true in `firms` steps.
 
-        Given each row's `clean` photo, it takes whole photos through the real resizing.
+        Given each row's `ends`, it takes whole photos through the real resizing.
         """
         conditions, truth = self.conditions, torch.zeros((), device=lineup.device)  # a tensor, for CUDA graphs to read
 
         def canvas(view: View, region: np.ndarray, own: list[int], images: Tensor) -> Tensor:
-            if clean and rounding.rounds(view):
-                return rounding.real_canvas(view, images, [clean[row] for row in own], self.settings.eps)
+            if ends and rounding.rounds(view):
+                return rounding.real_canvas(view, images, [ends[row] for row in own])
             return view.canvas(images, region)
 
         def objective(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:

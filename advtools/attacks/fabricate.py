@@ -135,6 +135,8 @@ class Fabricator:
         clean = lineup.crop(photos)
         fresh = phase.fresh or not any(attempt.steps for attempt in attempts)
         start = clean if fresh else lineup.crop([attempt.work for attempt in attempts])
+        ball = Ball(clean, aim.settings.eps)
+        ends = [lineup.paste(range(len(photos)), photos, end / 255) for end in (ball.low, ball.high) if phase.exact]
 
         def check(rows: list[int], images: Tensor) -> list[bool]:
             if not whole:  # what a window shows is checked once, at the end
@@ -144,8 +146,8 @@ class Fabricator:
             return [attempt.finished(phase.holds) for attempt in tried]
 
         outcome = optimise(
-            Ball(clean, aim.settings.eps),
-            aim.objective(lineup, terms, rngs, phase.firms, photos if phase.exact else ()),
+            ball,
+            aim.objective(lineup, terms, rngs, phase.firms, list(zip(*ends))),
             phase.rule,
             State(0, start, []),
             attempts[0].allowed(phase),

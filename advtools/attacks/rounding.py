@@ -14,6 +14,8 @@ from torch import Tensor
 
 from advtools.attacks.view import View, as_bytes, slices
 
+Ends = tuple[np.ndarray, np.ndarray]  # of a photo: the lowest and the highest that each 8-bit value may be
+
 
 def _sources(canvas: int, photo: int, parity: int) -> Tensor:
     """Along one side, each canvas pixel blends two neighbours of the photo: the even one of them, or the odd."""
@@ -21,11 +23,10 @@ def _sources(canvas: int, photo: int, parity: int) -> Tensor:
     return (first + (first + parity) % 2).clamp(0, photo - 1)
 
 
-def _secants(view: View, pixels: np.ndarray, clean: np.ndarray, eps: int, gradient: Tensor) -> Tensor:
+def _secants(view: View, pixels: np.ndarray, ends: Ends, gradient: Tensor) -> Tensor:
     """[h, w, 3], from the gradient on the photo's part of the canvas. A quarter of the pixels are tried at once."""
     (height, width), (rows, columns) = view.frame.content, view.frame.photo
-    ends = [(clean.astype(np.int16) + change).clip(0, 255).astype(np.uint8) for change in (-eps, eps)]
-    total = gradient.new_zeros(clean.shape)
+    total = gradient.new_zeros(pixels.shape)
     for row, column in product((0, 1), repeat=2):
         tried, canvases = pixels.copy(), []
         for end in ends:
@@ -39,26 +40,25 @@ def _secants(view: View, pixels: np.ndarray, clean: np.ndarray, eps: int, gradie
 
 class _Resized(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, images: Tensor, view: View, clean: Sequence[np.ndarray], eps: int) -> Tensor:
+    def forward(context: Any, images: Tensor, view: View, ends: Sequence[Ends]) -> Tensor:
         photos = list(as_bytes(images))
-        context.kept = view, photos, clean, eps
+        context.kept = view, photos, ends
         return view.model.canvases(photos)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        view, photos, clean, eps = context.kept
-        content = slices(np.r_[view.frame.offset, view.frame.offset + view.frame.content[::-1]])
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        view, photos, ends = context.kept
         slopes = [
-            _secants(view, pixels, own, eps, gradient[content])
-            for pixels, own, gradient in zip(photos, clean, gradients[0].cpu().permute(0, 2, 3, 1))
+            _secants(view, pixels, own, gradient[slices(view.frame.box)])
+            for pixels, own, gradient in zip(photos, ends, gradients[0].cpu().permute(0, 2, 3, 1))
         ]
-        return torch.stack(slopes).to(gradients[0].device).permute(0, 3, 1, 2), None, None, None
+        return torch.stack(slopes).to(gradients[0].device).permute(0, 3, 1, 2), None, None
 
 
 def rounds(view: View) -> bool:
     return view.resized and view.model.spec.resize.method == "bytes"
 
 
-def real_canvas(view: View, images: Tensor, clean: Sequence[np.ndarray], eps: int) -> Tensor:
-    """`View.canvas` for whole photos within `eps` of the `clean` ones, where the view `rounds`."""
-    return _Resized.apply(images, view, clean, eps)
+def real_canvas(view: View, images: Tensor, ends: Sequence[Ends]) -> Tensor:
+    """`View.canvas` for whole photos, where the view `rounds`."""
+    return _Resized.apply(images, view, ends)

@@ -80,8 +80,7 @@ class View:
 
     def canvas(self, images: Tensor, region: np.ndarray) -> Tensor:
         """The window, from the part `region` of the photos [B, 3, h, w]."""
-        frame = self.frame
-        content = np.r_[frame.offset, frame.offset + frame.content[::-1]]
+        frame, content = self.frame, self.frame.box
         if not self.resized:
             return _reframed(images, region + content[[0, 1, 0, 1]], self.window, PAD / 255)
         if not self.cropped:

@@ -27,6 +27,11 @@ class Frame:
         return (np.subtract(self.canvas, self.content) // 2)[::-1]
 
     @property
+    def box(self) -> np.ndarray:
+        """The whole photo, on the canvas."""
+        return np.r_[self.offset, self.offset + self.content[::-1]]
+
+    @property
     def scale(self) -> np.ndarray:
         return np.divide(self.content, self.photo)[::-1]
 

@@ -19,25 +19,26 @@ def view_of(shape, method="bytes"):
 
 
 def drawn(shape, eps):
-    """A clean photo that reaches both ends of the range, and one within `eps` of it."""
+    """The ends of a photo that reaches both ends of the range, and a photo between them."""
     rng = np.random.default_rng(0)
     clean = rng.integers(-20, 276, (*shape, 3)).clip(0, 255)
-    return clean.astype(np.uint8), (clean + rng.integers(-eps, eps + 1, clean.shape)).clip(0, 255).astype(np.uint8)
+    changes = (-eps, eps, rng.integers(-eps, eps + 1, clean.shape))
+    return [(clean + change).clip(0, 255).astype(np.uint8) for change in changes]
 
 
 @pytest.mark.parametrize("eps", [1, 4])
 @pytest.mark.parametrize("shape", [(7, 13), (12, 5), (1, 3), (11, 21), (16, 32)])
 def test_a_slope_is_what_the_real_canvas_does_between_the_ends_of_one_pixel(shape, eps):
-    view, (clean, photo) = view_of(shape), drawn(shape, eps)
+    view, (*ends, photo) = view_of(shape), drawn(shape, eps)
     resize, images = view.model.spec.resize, (as_levels([photo], "cpu") / 255).requires_grad_()
-    canvas = rounding.real_canvas(view, images, [clean], eps)
+    canvas = rounding.real_canvas(view, images, [ends])
     assert np.array_equal(canvas.detach(), resize.canvas(photo)[0])
 
     weights = torch.randn(canvas.shape, generator=torch.Generator().manual_seed(0))
     slopes = torch.autograd.grad((canvas * weights).sum(), images)[0][0].permute(1, 2, 0)
     for place in np.ndindex(photo.shape):
         low, high = photo.copy(), photo.copy()
-        low[place], high[place] = max(0, int(clean[place]) - eps), min(255, int(clean[place]) + eps)
+        low[place], high[place] = ends[0][place], ends[1][place]
         change = (resize.canvas(high)[0] - resize.canvas(low)[0]) * 255 / (high[place] - low[place])
         assert slopes[place].item() == pytest.approx((change * weights.numpy()).sum(), abs=1e-3)
 

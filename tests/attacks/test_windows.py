@@ -188,6 +188,8 @@ def test_the_winning_seat_starts_afresh_by_several_routes_through_the_real_resiz
     assert {run.seat for run in attempt.rounds[1]} == {min(attempt.rounds[0], key=lambda run: run.loss).seat}
     assert len({run.loss for run in attempt.rounds[1]}) > 2
     assert real.call_count == 2 * attempt.steps  # before each phase's one step, and after it
+    ((low, high),) = real.call_args.args[2]
+    assert np.array_equal([low, high], [photo.clip(1) - 1, photo.clip(0, 254) + 1])
 
 
 @pytest.mark.parametrize("by_class", [-0.5, 0, 0.75])
