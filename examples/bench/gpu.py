@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from advtools import stages
-from advtools.files import photos
 from bench.common import CLASSES, VAL, YOLO, Row, outcome, pooled, repeated, scenarios, timed
 from bench.fabrication import attention_file
-from bench.race import art
+from bench.race import art_batches
 
 
 def throughput(out: Path) -> Iterator[Row]:
@@ -22,14 +21,6 @@ def throughput(out: Path) -> Iterator[Row]:
     yield job, outcome(rows), "-"
 
 
-def art_batched(out: Path) -> Iterator[Row]:
-    """ART at its best: photos of one shape, in full batches that cuDNN has planned for."""
-    alike = [entry.path for entry in photos.collect(VAL) if entry.shape == (480, 640)]
-    own = sorted(repeated(out / "photos", alike, 8 * len(CLASSES)).iterdir())
-    list(art(own, 4, 1.0, 0.8, (1,)))
-    yield from art(own, 4, 1.0, 0.8, (14,))
-
-
 def eight_thousand(out: Path) -> Iterator[Row]:
     """TFA's experiment: eight classes on 1,000 photos. The time includes the guides."""
     folder, files = repeated(out / "photos", VAL, 1000), [out / f"{target}.h5" for target in CLASSES]
@@ -42,4 +33,8 @@ def eight_thousand(out: Path) -> Iterator[Row]:
     yield job, f"anywhere {pooled(rows, 'success')}; placed {pooled(rows, 'placed')}", "-"
 
 
-JOBS = {"throughput": throughput, "art-batched": art_batched, "8000": eight_thousand}
+JOBS = {
+    "throughput": throughput,
+    "art-batched": lambda out: art_batches(out, VAL, (1, 2, 8), 13),
+    "8000": eight_thousand,
+}

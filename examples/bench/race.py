@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,19 @@ from advtools.models.detections import in_pixels
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.scoring import predictor
-from bench.common import FIT, VAL, YOLO, Row, Scenario, outcome, scenarios, share, timed
+from bench.common import CLASSES, FIT, VAL, YOLO, Row, Scenario, outcome, repeated, scenarios, share, timed
 
 LIMITS = (None, 8, 9, 10)  # our `--steps`: the default, and limits that place about 95%
+BATCH = 8
 
 
 class Art:
     """Only ART's `generate` is timed: no decoding, checking or writing, all of which our own times include."""
 
-    def __init__(self, eps: int, step_size: float, decay: float | None, marks: Sequence[int]) -> None:
-        self.eps, self.step_size, self.decay, self.marks = eps, step_size, decay, marks
+    def __init__(
+        self, eps: int, step_size: float, decay: float | None, marks: Sequence[int], batch: int = BATCH
+    ) -> None:
+        self.eps, self.step_size, self.decay, self.marks, self.batch = eps, step_size, decay, marks, batch
         self.model, self.scorer, self.count = load(locate(YOLO)), predictor(locate(YOLO)), 0
         self.seconds: dict[int, list[float]] = {steps: [] for steps in marks}  # of each scenario
         self.verdicts: dict[int, list[Fabricated]] = {steps: [] for steps in marks}
@@ -35,7 +39,7 @@ class Art:
         self.count += len(own)
         for seconds in self.seconds.values():
             seconds.append(0.0)
-        for batch in batches(photos.collect(own), 8):
+        for batch in batches(photos.collect(own), self.batch):
             pixels = [entry.load().pixels() for entry in batch]
             clean, wanted = [self.scorer.detect(photo) for photo in pixels], in_pixels(box, pixels[0].shape)
             iterates = peer.pgd(self.model, pixels, target, box, self.eps, setting, self.marks)
@@ -51,7 +55,8 @@ class Art:
         for steps, own in self.verdicts.items():
             kept = share(sum(v.outside - v.lost_outside for v in own), sum(v.outside for v in own))
             yield (
-                f"ART PGD, eps {self.eps}, {steps} steps of {self.step_size:g}, momentum {self.decay}",
+                f"ART PGD, eps {self.eps}, {steps} steps of {self.step_size:g}, momentum {self.decay}, "
+                f"batches of {self.batch}",
                 f"placed {share(sum(v.placed for v in own), len(own))}; kept outside the box {kept}; "
                 f"extra {np.mean([v.extra for v in own]):.2f} a photo",
                 f"{sum(self.seconds[steps]) / self.count:.3f}",
@@ -63,11 +68,20 @@ class Art:
         return self.seconds[min(enough, default=max(self.marks))]
 
 
-def art(images: Sequence[Path], eps: int, step_size: float, decay: float | None, marks: Sequence[int]) -> Iterator[Row]:
-    runs = Art(eps, step_size, decay, marks)
-    for scenario in scenarios(images):
-        runs.run(scenario)
-    return runs.rows()
+def art(images: Sequence[Path], *rivals: Art) -> Iterator[Row]:
+    """The settings take turns, so that a drift in the machine's speed favours none."""
+    for scenario, rival in product(scenarios(images), rivals):
+        rival.run(scenario)
+    return chain.from_iterable(rival.rows() for rival in rivals)
+
+
+def art_batches(out: Path, images: Sequence[Path], sizes: Sequence[int], steps: int) -> Iterator[Row]:
+    """ART by batch size: photos of one shape, in full batches that have been planned for."""
+    alike = [entry.path for entry in photos.collect(images) if entry.shape == (480, 640)]
+    own = sorted(repeated(out / "photos", alike, max(sizes) * len(CLASSES)).iterdir())
+    for size in sizes:
+        Art(4, 1.0, 0.8, (1,), size).run((*scenarios(own)[0][:2], own[:size]))
+    return art(own, *(Art(4, 1.0, 0.8, (steps,), size) for size in sizes))
 
 
 def times_faster(theirs: Sequence[float], ours: Sequence[float]) -> str:
@@ -103,9 +117,13 @@ def speed(out: Path) -> Iterator[Row]:
 
 
 def art_tuning(out: Path) -> Iterator[Row]:
-    for size in (0.5, 1.0, 2.0):
-        for decay in (None, 0.5, 0.8):
-            yield from art(FIT[:16], 4, size, decay, (5, 10, 15, 20))
+    grid = product((0.5, 1.0, 2.0), (None, 0.5, 0.8))
+    return art(FIT[:16], *(Art(4, size, decay, (5, 10, 15, 20)) for size, decay in grid))
 
 
-JOBS = {"speed": speed, "art-eps1": lambda out: art(VAL[:32], 1, 0.25, 0.8, (20, 40)), "art-tuning": art_tuning}
+JOBS = {
+    "speed": speed,
+    "art-eps1": lambda out: art(VAL[:32], Art(1, 0.25, 0.8, (20, 40))),
+    "art-tuning": art_tuning,
+    "art-batches": lambda out: art_batches(out, FIT, (1, 2, 4, 8), 4),
+}
