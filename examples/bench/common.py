@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from advtools import stages
 from advtools.files.disk import cache_dir
 from advtools.metrics.success import mean, rate
 from advtools.report.tables import percent
@@ -42,6 +43,11 @@ def repeated(folder: Path, photos: Sequence[Path], count: int) -> Path:
     for number in range(count):
         (folder / f"{number}.jpg").write_bytes(photos[number % len(photos)].read_bytes() + os.urandom(8))
     return folder
+
+
+def warm_up(out: Path, model: str = YOLO) -> None:
+    """Import the libraries, and load and export the model."""
+    stages.attack(FIT[:1], model=model, target="cat", steps=1, output=out / "warm-up.h5")
 
 
 def forget() -> None:

@@ -19,13 +19,14 @@ from bench.common import (
     scenarios,
     side_effects,
     timed,
+    warm_up,
 )
 
 
 def _direct(
     out: Path, model: str, images: Sequence[Path], corrupt: Sequence[str] = (), **options: Any
 ) -> tuple[list[dict], str]:
-    stages.attack(FIT[:1], model=model, target="cat", steps=1, output=out / "warm-up.h5")
+    warm_up(out, model)
     files, seconds = [], 0.0
     for target, box, own in scenarios(images):
         files.append(out / f"{target}.h5")

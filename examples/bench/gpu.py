@@ -4,26 +4,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from advtools import stages
-from bench.common import CLASSES, VAL, YOLO, Row, outcome, pooled, repeated, scenarios, timed
+from bench.common import CLASSES, VAL, YOLO, Row, outcome, pooled, repeated, scenarios, timed, warm_up
 from bench.fabrication import attention_file
 from bench.race import art_batches
 
+RUN = 1000  # photos
+
 
 def throughput(out: Path) -> Iterator[Row]:
-    """Each class and its box, on all the photos three times over."""
-    count, seconds = 3 * len(VAL), []
-    folder, files = repeated(out / "photos", VAL, count), [out / f"{target}.h5" for target in CLASSES]
+    """Each class and its box, on as many photos as TFA's experiment has."""
+    warm_up(out)
+    folder, files, seconds = repeated(out / "photos", VAL, RUN), [out / f"{target}.h5" for target in CLASSES], []
     for (target, box, _), file in zip(scenarios(VAL), files):
         seconds.append(timed(stages.attack, folder, model=YOLO, target=target, box=box, eps=4, output=file))
-    job = f"direct, eps 4, {len(files)} runs of {count} photos"
-    yield job, f"seconds by run {' '.join(f'{own:.1f}' for own in seconds)}", f"{sum(seconds) / len(files) / count:.4f}"
+    job = f"direct, eps 4, {len(files)} runs of {RUN} photos"
+    yield job, f"seconds by run {' '.join(f'{own:.1f}' for own in seconds)}", f"{sum(seconds) / len(files) / RUN:.4f}"
     rows = stages.evaluate(files)["results"]
     yield job, outcome(rows), "-"
 
 
 def eight_thousand(out: Path) -> Iterator[Row]:
     """TFA's experiment: eight classes on 1,000 photos. The time includes the guides."""
-    folder, files = repeated(out / "photos", VAL, 1000), [out / f"{target}.h5" for target in CLASSES]
+    folder, files = repeated(out / "photos", VAL, RUN), [out / f"{target}.h5" for target in CLASSES]
     seconds = timed(
         lambda: [stages.attack(folder, attention_file(out, own), output=file) for own, file in zip(CLASSES, files)]
     )
@@ -35,6 +37,6 @@ def eight_thousand(out: Path) -> Iterator[Row]:
 
 JOBS = {
     "throughput": throughput,
-    "art-batched": lambda out: art_batches(out, VAL, (1, 2, 8), 13),
+    "art-batched": lambda out: art_batches(out, VAL, (2, 4, 8), 13),
     "8000": eight_thousand,
 }

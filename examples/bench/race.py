@@ -15,10 +15,10 @@ from advtools.models.detections import in_pixels
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.scoring import predictor
-from bench.common import CLASSES, FIT, VAL, YOLO, Row, Scenario, outcome, repeated, scenarios, share, timed
+from bench.common import CLASSES, FIT, VAL, YOLO, Row, Scenario, outcome, repeated, scenarios, share, timed, warm_up
 
 LIMITS = (None, 8, 9, 10)  # our `--steps`: the default, and limits that place about 95%
-BATCH = 8
+BATCH = 4  # the fastest in `art-batches`
 
 
 class Art:
@@ -93,7 +93,7 @@ def times_faster(theirs: Sequence[float], ours: Sequence[float]) -> str:
 
 def speed(out: Path) -> Iterator[Row]:
     """A shared machine's speed drifts by the minute, so each class's ART run lies between two of ours."""
-    stages.attack(FIT[:1], model=YOLO, target="cat", steps=1, output=out / "warm-up.h5")
+    warm_up(out)
     rival, seconds = Art(4, 1.0, 0.8, (11, 12, 13, 14, 15, 16)), defaultdict(list)
 
     def ours(turn: str, target: str, box: Sequence[float], own: Sequence[Path]) -> None:
