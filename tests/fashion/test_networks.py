@@ -32,8 +32,9 @@ def test_a_photo_without_people_has_no_clothes(parse, bus):
     assert not mask.any() and not person
 
 
-def test_the_default_parser_on_ccp(assets, parse):
-    pairs = [(parse(image)[0], labels == head.CLOTHES) for image, labels in read_ccp(assets / "data/ccp/test")]
+@pytest.mark.parametrize("count", [16, pytest.param(80, marks=pytest.mark.slow)])
+def test_the_default_parser_on_ccp(assets, parse, count):
+    pairs = [(parse(image)[0], labels == head.CLOTHES) for image, labels in read_ccp(assets / "data/ccp/test")[:count]]
     assert (
         sum((found & true).sum() for found, true in pairs) / sum((found | true).sum() for found, true in pairs) >= 0.9
     )
