@@ -17,7 +17,7 @@ from advtools.models.locate import locate
 from advtools.models.scoring import predictor
 from bench.common import CLASSES, FIT, VAL, YOLO, Row, Scenario, outcome, repeated, scenarios, share, timed, warm_up
 
-LIMITS = (None, 8, 9, 10)  # our `--steps`: the default, and limits that place about 95%
+LIMITS = (None, 9, 10)  # our `--steps`: the default, and limits that place about 95%
 BATCH = 4  # the fastest in `art-batches`
 
 
@@ -63,8 +63,11 @@ class Art:
             )
 
     def to_95(self) -> list[float]:
-        """Each scenario's seconds at the fewest steps that place 95.0% as printed, or else at the most tried."""
-        enough = (steps for steps, own in self.verdicts.items() if np.mean([v.placed for v in own]).round(3) >= 0.95)
+        """Each scenario's seconds at the fewest steps that place 95%, or else at the most tried.
+
+        94% counts too: the batch size alone moves ART's rate by a photo or two.
+        """
+        enough = (steps for steps, own in self.verdicts.items() if np.mean([v.placed for v in own]) >= 0.94)
         return self.seconds[min(enough, default=max(self.marks))]
 
 
@@ -94,7 +97,7 @@ def times_faster(theirs: Sequence[float], ours: Sequence[float]) -> str:
 def speed(out: Path) -> Iterator[Row]:
     """A shared machine's speed drifts by the minute, so each class's ART run lies between two of ours."""
     warm_up(out)
-    rival, seconds = Art(4, 1.0, 0.8, (11, 12, 13, 14, 15, 16)), defaultdict(list)
+    rival, seconds = Art(4, 1.0, 0.8, (12, 13, 14, 15, 16, 20, 26)), defaultdict(list)
 
     def ours(turn: str, target: str, box: Sequence[float], own: Sequence[Path]) -> None:
         for steps in LIMITS:
@@ -121,9 +124,15 @@ def art_tuning(out: Path) -> Iterator[Row]:
     return art(FIT[:16], *(Art(4, size, decay, (5, 10, 15, 20)) for size, decay in grid))
 
 
+def art_tuning_eps1(out: Path) -> Iterator[Row]:
+    grid = product((0.125, 0.25, 0.5), (0.8, 0.95))
+    return art(FIT[:16], *(Art(1, size, decay, (40, 80)) for size, decay in grid))
+
+
 JOBS = {
     "speed": speed,
     "art-eps1": lambda out: art(VAL[:32], Art(1, 0.25, 0.8, (20, 40))),
     "art-tuning": art_tuning,
+    "art-tuning-eps1": art_tuning_eps1,
     "art-batches": lambda out: art_batches(out, FIT, (1, 2, 4, 8), 4),
 }
