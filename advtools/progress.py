@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
-Advance = Callable[[float], None]
+type Advance = Callable[[float], None]
 log = logging.getLogger("advtools")
 
 

@@ -4,19 +4,15 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from typing import TypeVar
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def ahead(
+def ahead[A, B](
     work: Callable[[A], B], inputs: Iterable[A], workers: int = 1, depth: int = 2, in_order: bool = True
-) -> Generator[B, None, None]:
+) -> Generator[B]:
     """`map`, with at most `depth` inputs a worker under way. Out of order, a slow one holds up no other."""
     pending: deque[Future[B]] = deque()
     pool = ThreadPoolExecutor(workers)

@@ -32,7 +32,7 @@ GARMENTS = [
 ]
 HEIGHT, WIDTH, EPOCHS, BATCH = 448, 308, 6, 8
 ANY_PERSON, UNKNOWN = 5, 6
-Sample = tuple[np.ndarray, np.ndarray]  # RGB bytes, label map
+type Sample = tuple[np.ndarray, np.ndarray]  # RGB bytes, label map
 
 
 def read_ccp(folder: Path) -> list[Sample]:

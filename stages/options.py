@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -55,10 +55,7 @@ Compile = Annotated[
 ]
 
 
-T = TypeVar("T")
-
-
-def fill(kind: type[T], given: dict[str, Any], **worked_out: Any) -> T:
+def fill[T](kind: type[T], given: dict[str, Any], **worked_out: Any) -> T:
     """A settings class, from the command's options of the same names."""
     given = given | {"defences": tuple(texts(given.get("defence")))} | worked_out
     return kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from advtools.models.contract import Candidates, Detector, pick
 from advtools.models.spec import PAD
 from advtools.settings import Mode
 
-Maps = dict[str, Tensor]
+type Maps = dict[str, Tensor]
 OBJECT_SIDE = 0.27  # of the tuned guide's object, as a share of the canvas's width
 
 

@@ -85,7 +85,8 @@ class Hints:
         cv2.setRNGSeed(int(rng.integers(1 << 31)))
         clusters = cv2.kmeans(smooth, 8, None, (cv2.TERM_CRITERIA_MAX_ITER, 20, 0), 1, cv2.KMEANS_PP_CENTERS)[1][:, 0]
         surest = sorted(np.unique(clusters), key=lambda cluster: entropy[clusters == cluster].mean())[:4]
-        rows, columns = np.divmod(rng.choice(np.flatnonzero(np.isin(clusters, surest)), 50), self.SIDE)
+        chosen = rng.choice(np.flatnonzero(np.isin(clusters, surest)), 50)
+        rows, columns = (chosen // self.SIDE).tolist(), (chosen % self.SIDE).tolist()
         hints[0, :2, rows, columns], hints[0, 2, rows, columns] = self.colours[0][:, rows, columns], 0.5
         return hints
 

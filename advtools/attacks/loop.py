@@ -21,9 +21,9 @@ class Space(Protocol):
 
 
 # From images, their rows and the step number to each image's loss, and whether it is worth checking.
-Objective = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+type Objective = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 # From rows and their images to whether each is finished.
-Check = Callable[[list[int], Tensor], Sequence[bool]]
+type Check = Callable[[list[int], Tensor], Sequence[bool]]
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # From one model's canvases and their rows to each one's loss, and whether the goal seems reached.
-Term = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+type Term = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 PLAIN_STEPS = 3  # at each batch size: they warm it up, and a capture pays only where more steps follow
 MOST_PIXELS = 10_000_000  # a larger batch keeps the GPU busy by itself, and a graph would only hold on to its memory
 # Each GPU's capture stream and latest graph. The next takes over its memory, which is safe since outputs are copied.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from advtools.attacks.view import View, as_bytes, slices
 
-Ends = tuple[np.ndarray, np.ndarray]  # of a photo: the lowest and the highest that each 8-bit value may be
+type Ends = tuple[np.ndarray, np.ndarray]  # of a photo: the lowest and the highest that each 8-bit value may be
 
 
 def _sources(canvas: int, photo: int, parity: int) -> Tensor:

@@ -68,7 +68,7 @@ class FeatureLoss:
         self.guide, model = guide, views[0].model
         self.layers = [layer for layer, weight in guide.weights.items() if weight.any()]
         shifts = [guide.shift(view.frame, model.stride) - view.window[:2] if guide.centre else (0, 0) for view in views]
-        self.shifts, own = np.unique(shifts, axis=0, return_inverse=True)
+        self.shifts, own = np.unique(np.array(shifts), axis=0, return_inverse=True)
         self.own = torch.from_numpy(own).to(model.device)  # each row's shift
         self.laid: dict[str, list[Tensor]] = {}
 

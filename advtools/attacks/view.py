@@ -29,7 +29,7 @@ def slices(box: Sequence[int] | np.ndarray) -> tuple[slice, slice]:
 
 
 # From a model and where a photo lies on its canvas to the part of the canvas that is attacked.
-Window = Callable[[Detector, Frame], np.ndarray]
+type Window = Callable[[Detector, Frame], np.ndarray]
 
 
 def around(box: np.ndarray, margin: float) -> Window:

@@ -18,7 +18,7 @@ from advtools.models import hub
 from advtools.models.load import has_bfloat16
 from advtools.models.session import Session
 
-Parse = Callable[[np.ndarray], np.ndarray]  # RGB bytes to a mask of the same size
+type Parse = Callable[[np.ndarray], np.ndarray]  # RGB bytes to a mask of the same size
 SIDE = 644  # long side of the first look
 ZOOM = 252  # long side of the second look at a small person
 MOST_ZOOMS = 8

@@ -14,7 +14,7 @@ from PIL.Image import open as open_image  # bound now, because importing ultraly
 
 from advtools.errors import InputError, reason
 
-Shape = tuple[int, int]  # height, width
+type Shape = tuple[int, int]  # height, width
 MAX_PIXELS = 210_000_000
 MAX_BYTES = 1 << 30
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic", ".heif", ".hif"}

@@ -20,8 +20,8 @@ from advtools.progress import log, track
 from advtools.settings import Runtime
 from advtools.threads import ahead, cores
 
-Work = Callable[[list[Item], list[np.ndarray]], list[Item]]  # a batch of photos, and their pixels
-Order = Callable[[Shape], Any]
+type Work = Callable[[list[Item], list[np.ndarray]], list[Item]]  # a batch of photos, and their pixels
+type Order = Callable[[Shape], Any]
 BATCH_PIXELS = 50_000_000  # so that a batch of very large photos is a small one
 
 

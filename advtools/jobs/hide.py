@@ -29,7 +29,7 @@ from advtools.transforms import corruptions
 
 BOUNDED = ("noise", "fgsm", "bim", "pgd")
 SCENE_SEGMENTER = "nvidia/segformer-b0-finetuned-ade-512-512"
-Regions = Callable[[np.ndarray], Mapping[str, np.ndarray]]
+type Regions = Callable[[np.ndarray], Mapping[str, np.ndarray]]
 
 
 def _completed(settings: Hiding, source_style_net: str | None) -> Hiding:

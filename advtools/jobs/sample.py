@@ -90,7 +90,7 @@ class Seer:
                 scores = [(_clarity(look(entry), target, entry), advance(1))[0] for entry in entries]  # type: ignore[func-returns-value]
             entries = [
                 entries[i]
-                for i in np.argsort(np.negative(scores), kind="stable")[: max(SHORTLIST, count)]
+                for i in np.argsort(np.negative(scores), kind="stable")[: max(SHORTLIST, count)].tolist()
                 if scores[i] > 0
             ]
         if len(entries) < count:

@@ -5,7 +5,7 @@ from typing import Any
 
 from advtools.errors import AdvtoolsError, GateError
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 
 def doubts(row: Row) -> list[str]:

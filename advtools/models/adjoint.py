@@ -18,7 +18,7 @@ from advtools.models.surroundings import CAP, POOLED, SHARPNESS
 
 STEMS, CONVOLUTIONS = {(3, 2), (6, 2)}, {(1, 1), (3, 1), (3, 2)}  # side and stride
 # Part of a gradient: a tensor, and the weights of a convolution that it has yet to go through, if any.
-Share = tuple[str, np.ndarray | None]
+type Share = tuple[str, np.ndarray | None]
 
 
 class Unsupported(Exception):

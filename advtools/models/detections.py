@@ -9,7 +9,7 @@ from pycocotools import mask as rle
 
 from advtools.names import canonical
 
-Mask = dict[str, Any]  # COCO run-length code
+type Mask = dict[str, Any]  # COCO run-length code
 CROWD = -1.0  # in place of a score, marks a labelled region in which nothing counts, for or against
 
 

@@ -27,7 +27,9 @@ class Scorer:
         self.ref, self.predictor = ref, scoring.predictor(ref, backend, device, threads, maps)
         self.key = digest([ref.key, scoring.code_key(), self.predictor.provider])
         self.lock = threading.Lock()
-        self.database = sqlite3.connect(cache_dir() / "clean.sqlite", 1, isolation_level=None, check_same_thread=False)
+        self.database = sqlite3.connect(
+            cache_dir() / "clean.sqlite", timeout=1, isolation_level=None, check_same_thread=False
+        )
         self._query("PRAGMA synchronous = OFF")
         self._query("CREATE TABLE IF NOT EXISTS seen (key TEXT PRIMARY KEY, found TEXT)")
 

@@ -13,8 +13,8 @@ from advtools.models.spec import Frame, Spec
 
 # From a canvas and a confidence to boxes [N, 4], scores [N] and class numbers [N]; then, for a segmenter,
 # either coefficients [N, P] and prototypes [P, h, w], or each box's own mask probabilities [N, h, w].
-Graph = Callable[[np.ndarray, float], Sequence[np.ndarray]]
-Maps = Sequence[Any]  # the inputs [C, h, w] of a model's `surrounded` layers: arrays, or tensors on its device
+type Graph = Callable[[np.ndarray, float], Sequence[np.ndarray]]
+type Maps = Sequence[Any]  # the inputs [C, h, w] of a model's `surrounded` layers: arrays, or tensors on its device
 BATCH = 64
 
 

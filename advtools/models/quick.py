@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from advtools.models.surroundings import Surrounded, during, reach, this_pass
 
-Ramp = tuple[float, float]  # a slope's value at 0, and its rise for each unit
+type Ramp = tuple[float, float]  # a slope's value at 0, and its rise for each unit
 SHALLOW, DEEP = (0.48, 0.4), (0.44, 0.27)  # a step moves deep features further
 
 

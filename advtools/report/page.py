@@ -17,7 +17,7 @@ from advtools.report.summary import summary
 from advtools.transforms.corruptions import Corruption
 
 EXAMPLES = 40  # in all, so that the page's size does not grow with the number of photos
-Look = Callable[[Pair, Corruption], tuple[Detections, Detections]]
+type Look = Callable[[Pair, Corruption], tuple[Detections, Detections]]
 
 
 def _address(data: bytes, kind: str) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 
 def _change(eps: int) -> str:

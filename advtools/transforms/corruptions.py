@@ -9,7 +9,7 @@ import numpy as np
 from advtools.errors import InputError
 from advtools.files import images
 
-Operation = Callable[[np.ndarray, float, np.random.Generator], np.ndarray]
+type Operation = Callable[[np.ndarray, float, np.random.Generator], np.ndarray]
 
 
 def jpeg(pixels: np.ndarray, quality: float) -> np.ndarray:

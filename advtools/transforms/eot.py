@@ -10,7 +10,7 @@ from torch import Tensor
 from advtools.transforms.adaptive import blurred, through
 from advtools.transforms.corruptions import Corruption
 
-Transform = Callable[[Tensor, np.random.Generator], Tensor]
+type Transform = Callable[[Tensor, np.random.Generator], Tensor]
 
 
 def perspective(images: Tensor, rng: np.random.Generator) -> Tensor:

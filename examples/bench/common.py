@@ -23,8 +23,8 @@ YOLO, SEGMENTER, DETR = (
 VAL, FIT = (sorted((ASSETS / f"data/coco-{name}/images").glob("*.jpg")) for name in ("val", "fit"))
 LABELS = ASSETS / "data/coco-val/instances.json"
 CLASSES = ("bird", "cat", "car", "cow", "dog", "laptop", "motorcycle", "teddy bear")
-Row = tuple[str, str, str]
-Scenario = tuple[str, tuple[float, ...], Sequence[Path]]  # the class, its box and its photos
+type Row = tuple[str, str, str]
+type Scenario = tuple[str, tuple[float, ...], Sequence[Path]]  # the class, its box and its photos
 
 
 def scenarios(photos: Sequence[Path]) -> list[Scenario]:
