@@ -15,6 +15,7 @@ from advtools.attacks.tfa import Guide
 from advtools.attacks.view import as_levels
 from advtools.errors import InputError
 from advtools.models.contract import Candidates, Detector, pick
+from advtools.models.detections import sides
 from advtools.models.spec import PAD
 from advtools.settings import Mode
 
@@ -67,7 +68,7 @@ def published(model: Detector, pixels: np.ndarray, features: Maps, number: int, 
 def _staged(model: Detector, pixels: np.ndarray, box: np.ndarray) -> tuple[Tensor, np.ndarray]:
     """The guide on a canvas, its object centred and scaled to a size that fits any photo; and the object's box."""
     height, width = model.spec.resize.frame((480, 640)).canvas
-    size, middle = np.maximum(box[2:] - box[:2], 1), np.array([width, height]) // 2 // model.stride * model.stride
+    size, middle = np.maximum(sides(box), 1), np.array([width, height]) // 2 // model.stride * model.stride
     scale = min(OBJECT_SIDE * width / np.sqrt(size.prod()), 0.7 * height / size.max())
     centre = (box[:2] + box[2:]) / 2
     if scale < 1:  # a plain warp would alias

@@ -20,7 +20,7 @@ from advtools.attacks.view import View
 from advtools.files.images import Shape
 from advtools.metrics.success import outside
 from advtools.models.contract import Candidates
-from advtools.models.detections import Detections
+from advtools.models.detections import Detections, sides
 
 ASSIGNED = 9  # candidates that answer for a box, about as many as a detector's assigner gives it
 HELPERS = 5
@@ -70,7 +70,7 @@ class Statistics:
                 own, other = pair if labels[pair[0]] == names.canonical(target) else pair[::-1]
                 if labels[own] == names.canonical(target):
                     distance = np.linalg.norm((boxes[own] - boxes[other]).reshape(2, 2).mean(0))
-                    seen[objects.labels[other]].append(np.r_[distance, boxes[other, 2:] - boxes[other, :2]])
+                    seen[objects.labels[other]].append(np.r_[distance, sides(boxes[other])])
         total = sum(map(len, seen.values()))
         return Statistics({name: (len(rows) / total, np.mean(rows, 0)) for name, rows in seen.items()})
 

@@ -19,7 +19,7 @@ from advtools.batching import grouped
 from advtools.files.images import Shape
 from advtools.files.pattern import SIDE
 from advtools.metrics.success import disturbed, shown
-from advtools.models.detections import Detections, in_fractions, in_pixels
+from advtools.models.detections import Detections, in_fractions, in_pixels, sides
 from advtools.models.passes import Passes
 from advtools.models.predictor import Maps, Predictor
 from advtools.transforms.corruptions import Corruption
@@ -73,8 +73,8 @@ class Fabricator:
         # Measured on a typical photo, so that the window is of one size on all. A step costs what its window
         # covers, but a small window takes more steps, so each side is drawn towards the best all-round length.
         typical = aim.box((SIDE * 3 // 4, SIDE))
-        sides = (typical[2:] - typical[:2] + 2 * margin + SPOT) / 2
-        return Scene(aim.models, shape, centred(aim.box(shape), sides / SIDE), self.grid)
+        half = (sides(typical) + 2 * margin + SPOT) / 2
+        return Scene(aim.models, shape, centred(aim.box(shape), half / SIDE), self.grid)
 
     def _spot(self, attempt: Attempt) -> Scene:
         window = centred(in_pixels(attempt.amiss, attempt.shape), np.full(2, SPOT / SIDE))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advtools.attacks.view import Scene, View, as_bytes, as_levels, slices
+from advtools.models.detections import sides
 from advtools.models.passes import Delegated, Passes
 from advtools.models.predictor import Maps
 from advtools.models.surroundings import Surroundings
@@ -35,7 +36,7 @@ class Lineup:
 
     def __init__(self, scenes: Sequence[Scene]) -> None:
         self.scenes, self.device = scenes, scenes[0].device
-        self.sizes = [(scene.region[2:] - scene.region[:2]).tolist() for scene in scenes]
+        self.sizes = [sides(scene.region).tolist() for scene in scenes]
         self.width, self.height = np.max(self.sizes, 0).tolist()
 
     def views(self, which: int) -> list[View]:

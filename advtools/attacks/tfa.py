@@ -15,6 +15,7 @@ from torch import Tensor
 
 from advtools.attacks.view import View
 from advtools.files.pattern import anchor
+from advtools.models.detections import sides
 from advtools.models.spec import Frame
 
 
@@ -53,7 +54,7 @@ class Guide:
 
     @property
     def half(self) -> np.ndarray:
-        return (self.box[2:] - self.box[:2]) / 2
+        return sides(self.box) / 2
 
     def shift(self, frame: Frame, stride: int) -> np.ndarray:
         """How far the object moves, x and y in canvas pixels: whole cells, so that no feature is resampled."""

@@ -19,7 +19,7 @@ from advtools.attacks.spaces import Offsets
 from advtools.attacks.view import Scene, Victim, around, as_levels, slices, working_shape
 from advtools.files.images import Shape
 from advtools.files.pattern import Placement
-from advtools.models.detections import Detections
+from advtools.models.detections import Detections, sides
 from advtools.settings import TILE_BOX
 
 POOL = 16  # photos decoded at a time; a new pool is drawn after as many steps
@@ -53,9 +53,7 @@ def layout(aim: Aim, stretched: bool) -> tuple[Placement, list[int]]:
         return placement, (scale * square).round().astype(int).tolist()
     box, tiled = aim.box(square), aim.settings.box is None
     centre = placement.centre or ((box[:2] + box[2:]) / 2 / square).tolist()
-    extent = (
-        np.ceil(((box[2:] - box[:2]) * scale + (0 if tiled else 2 * CONTEXT)) / placement.stride) * placement.stride
-    )
+    extent = np.ceil((sides(box) * scale + (0 if tiled else 2 * CONTEXT)) / placement.stride) * placement.stride
     return replace(placement, centre=centre, tiled=tiled), extent[::-1].astype(int).tolist()
 
 
@@ -136,7 +134,7 @@ class Universal:
 
 def _augmented(photo: np.ndarray, scene: Scene, rng: np.random.Generator) -> np.ndarray:
     """Any part of a photo, zoomed, mirrored and tinted at random, to fill the scene's region."""
-    size, source = scene.region[2:] - scene.region[:2], np.array(photo.shape[1::-1])
+    size, source = sides(scene.region), np.array(photo.shape[1::-1])
     span = size * max(photo.shape) / max(scene.shape) * rng.uniform(0.75, 1.5)
     span = np.maximum(span * min(1, (source / span).min()), 1).astype(int)
     corner = rng.integers(0, source - span + 1)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advtools.files.images import Shape
 from advtools.models.contract import Detector
+from advtools.models.detections import sides
 from advtools.models.spec import PAD, Frame
 
 
@@ -57,7 +58,7 @@ class View:
         self.model, self.frame = model, model.spec.resize.frame(shape)
         whole = np.array([0, 0, *self.frame.canvas[::-1]])
         self.window = window(model, self.frame) if window and model.local else whole
-        self.size = tuple((self.window[2:] - self.window[:2]).tolist())
+        self.size = tuple(sides(self.window).tolist())
         self.resized, self.cropped = self.frame.content != shape, bool((self.window != whole).any())
         self.weights: list[Tensor] = []
 

@@ -86,7 +86,8 @@ class Parser:
         if self.parse:
             clothes = np.zeros_like(clothes)
             for box in _regions(person):
-                clothes[box] = np.maximum(clothes[box], self.parse(pixels[box]))
+                own, parsed = clothes[box], self.parse(pixels[box])
+                np.maximum(own, parsed, out=own)
         return _resized(np.ascontiguousarray(clothes), photo.shape) > 0.5, bool(person.sum() >= 40)
 
 

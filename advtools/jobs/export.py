@@ -16,7 +16,7 @@ from advtools.files import attacked, disk, images, photos, store
 from advtools.files.attacked import Attacked, Pair
 from advtools.files.labels import Labels, numbering
 from advtools.files.photos import Entry
-from advtools.models.detections import CROWD, Detections, area, in_fractions
+from advtools.models.detections import CROWD, Detections, area, in_fractions, sides
 from advtools.progress import log, track
 from advtools.report import pictures
 from advtools.settings import Format
@@ -56,7 +56,7 @@ class _DataSet:
                     " ".join(
                         [
                             str(self.number(label)),
-                            *(f"{v:.6f}" for v in (*(box[:2] + box[2:]) / 2, *(box[2:] - box[:2]))),
+                            *(f"{v:.6f}" for v in (*(box[:2] + box[2:]) / 2, *sides(box))),
                         ]
                     )
                     + "\n"
@@ -70,7 +70,7 @@ class _DataSet:
             mask = found.masks[row] if found.masks else None
             place = {"id": len(self.notes) + 1, "image_id": len(self.images), "category_id": self.number(label) + 1}
             shape = {
-                "bbox": [*box[:2], *(box[2:] - box[:2])],
+                "bbox": [*box[:2], *sides(box)],
                 "area": float(rle.area(mask) if mask else area(box)),
                 "segmentation": mask or [],
             }

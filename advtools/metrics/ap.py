@@ -10,7 +10,7 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from advtools.models.detections import CROWD, Detections, area
+from advtools.models.detections import CROWD, Detections, area, sides
 from advtools.names import canonical
 
 
@@ -22,7 +22,7 @@ def _as_coco(photos: Sequence[Detections], classes: list[str], masks: bool) -> C
             mask = found.masks[row] if masks else None
             if canonical(label) in classes and (mask or not masks):
                 place = {"id": len(notes) + 1, "image_id": number, "category_id": classes.index(canonical(label)) + 1}
-                shape = {"bbox": [*box[:2], *(box[2:] - box[:2])], "area": float(rle.area(mask) if mask else area(box))}
+                shape = {"bbox": [*box[:2], *sides(box)], "area": float(rle.area(mask) if mask else area(box))}
                 notes.append(
                     place | shape | {"segmentation": mask, "score": float(score), "iscrowd": int(score == CROWD)}
                 )

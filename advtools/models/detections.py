@@ -58,13 +58,19 @@ class Detections:
         return Detections(np.reshape(data["boxes"], (-1, 4)), np.array(data["scores"]), data["labels"], data["masks"])
 
 
+def sides(boxes: np.ndarray) -> np.ndarray:
+    """Widths and heights."""
+    return boxes[..., 2:] - boxes[..., :2]
+
+
 def area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[..., 2:] - boxes[..., :2]).clip(0).prod(-1)
+    return sides(boxes).clip(0).prod(-1)
 
 
 def intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     low = np.maximum(first[:, None, :2], second[None, :, :2])
-    return (np.minimum(first[:, None, 2:], second[None, :, 2:]) - low).clip(0).prod(-1)
+    high = np.minimum(first[:, None, 2:], second[None, :, 2:])
+    return (high - low).clip(0).prod(-1)
 
 
 def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:

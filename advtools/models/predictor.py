@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from advtools.batching import grouped
-from advtools.models.detections import Detections, encode_mask, iou
+from advtools.models.detections import Detections, encode_mask, iou, sides
 from advtools.models.spec import Frame, Spec
 
 # From a canvas and a confidence to boxes [N, 4], scores [N] and class numbers [N]; then, for a segmenter,
@@ -69,7 +69,7 @@ class Predictor:
                 keep[group] = np.triu(iou(boxes[group], boxes[group]), 1).max(0) <= self.spec.nms
             return rows[keep[rows]][: self.spec.most]
         apart = boxes[rows, :2] + 1e5 * classes[rows, None]  # so that boxes of different classes never overlap
-        sized = np.hstack([apart, boxes[rows, 2:] - boxes[rows, :2]])
+        sized = np.hstack([apart, sides(boxes[rows])])
         rows = rows[cv2.dnn.NMSBoxes(sized.tolist(), scores[rows].tolist(), 0, self.spec.nms)]
         return rows[: self.spec.most]
 
@@ -85,11 +85,11 @@ class Predictor:
                 box = box + np.array([-3, -3, 3, 3]) * cell
         else:
             values, extent = np.pad(parts[0][row], 1) - 0.5, frame.to_photo(box)
-            extent = extent + np.array([-1, -1, 1, 1]) * np.tile(extent[2:] - extent[:2], 2) / (len(values) - 2)
+            extent = extent + np.array([-1, -1, 1, 1]) * np.tile(sides(extent), 2) / (len(values) - 2)
         left, top, right, bottom = frame.clip(frame.to_photo(box)).round().astype(int)
         mask = np.zeros(frame.photo, np.uint8, order="F")
         if right > left and bottom > top:
-            step = np.divide(values.shape[::-1], extent[2:] - extent[:2])
+            step = np.divide(values.shape[::-1], sides(extent))
             matrix = np.c_[np.diag(step), (np.array([left, top]) + 0.5 - extent[:2]) * step - 0.5]
             flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
             size = (right - left, bottom - top)
