@@ -131,7 +131,7 @@ def art_tuning_eps1(out: Path) -> Iterator[Row]:
 
 JOBS = {
     "speed": speed,
-    "art-eps1": lambda out: art(VAL[:32], Art(1, 0.25, 0.8, (20, 40))),
+    "art-eps1": lambda out: art(VAL[:32], *(Art(1, size, 0.8, (40,)) for size in (0.25, 0.5))),
     "art-tuning": art_tuning,
     "art-tuning-eps1": art_tuning_eps1,
     "art-batches": lambda out: art_batches(out, FIT, (1, 2, 4, 8), 4),
