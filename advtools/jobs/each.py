@@ -22,14 +22,15 @@ from advtools.threads import ahead, cores
 
 type Work = Callable[[list[Item], list[np.ndarray]], list[Item]]  # a batch of photos, and their pixels
 type Order = Callable[[Shape], Any]
-BATCH_PIXELS = 50_000_000  # so that a batch of very large photos is a small one
+# A batch of very large photos is a small one: it holds so many pixels, or else so many for each of its places.
+BATCH_PIXELS, PLACE_PIXELS = 50_000_000, 640 * 640
 
 
 def batches(entries: Sequence[Entry], size: int, order: Order | None = None, workers: int = 1) -> list[Sequence[Entry]]:
     """Photos of one shape; or, with an `order` of shapes, neighbours in it, shared evenly among the workers."""
 
     def most(entry: Entry) -> int:
-        return max(1, min(size, BATCH_PIXELS // math.prod(entry.shape or [1])))
+        return max(1, min(size, max(BATCH_PIXELS, size * PLACE_PIXELS) // math.prod(entry.shape or [1])))
 
     if order is None:
         groups = grouped(entries, lambda entry: entry.shape, len(entries))

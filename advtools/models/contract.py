@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from advtools.errors import InputError
 from advtools.models.predictor import Predictor
 from advtools.models.quick import smoothed
-from advtools.models.spec import Spec
+from advtools.models.spec import PAD, Spec
 from advtools.models.surroundings import inputs_of
 
 MASK_SIDE = 14
@@ -144,9 +144,15 @@ class Detector(nn.Module):
         return rows, found.boxes.flatten(0, 1)[rows], scores, classes
 
     def canvases(self, photos: Sequence[np.ndarray]) -> Tensor:
-        """The network's input for 8-bit photos whose canvases are of one shape."""
-        pixels = torch.from_numpy(self.spec.resize.canvases(photos)).to(self.device)
-        return pixels.permute(0, 3, 1, 2).div(255)
+        """The network's input for 8-bit photos whose canvases are of one shape. It is put together on the device."""
+        resize, device = self.spec.resize, self.device
+        frames = [resize.frame(photo.shape[:2]) for photo in photos]
+        batch = torch.full((len(photos), *frames[0].canvas, 3), float(PAD), device=device)
+        for canvas, photo, frame in zip(batch, photos, frames):
+            left, top, right, bottom = frame.box
+            pixels = np.ascontiguousarray(resize.scaled(photo, frame.content))
+            canvas[top:bottom, left:right] = torch.tensor(pixels, device=device)
+        return batch.permute(0, 3, 1, 2).div_(255)
 
     @functools.cached_property
     def small(self) -> bool:

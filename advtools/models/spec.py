@@ -1,6 +1,5 @@
 """What there is to know about a model without loading it: classes, resizing and post-processing."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -93,15 +92,6 @@ class Resize:
         for plane, values in zip(canvas[0], cv2.split(self.scaled(pixels, frame.content))):
             np.divide(values, np.float32(255), out=plane[top : top + height, left : left + width])
         return canvas, frame
-
-    def canvases(self, photos: Sequence[np.ndarray]) -> np.ndarray:
-        """`canvas` for photos that share its shape, as levels [B, H, W, 3]: in 8 bits, a quarter as much to move."""
-        frames = [self.frame(photo.shape[:2]) for photo in photos]
-        batch = np.full((len(photos), *frames[0].canvas, 3), PAD, np.float32 if self.method == "float" else np.uint8)
-        for canvas, photo, frame in zip(batch, photos, frames):
-            (left, top), (height, width) = frame.offset, frame.content
-            canvas[top : top + height, left : left + width] = self.scaled(photo, frame.content)
-        return batch
 
 
 @dataclass(frozen=True)
