@@ -63,6 +63,19 @@ def load_style_net(name: str | None, preset: Preset, device: torch.device) -> St
     return StyleNet(name or DEFAULTS[preset], preset, device)
 
 
+class _Gram(torch.autograd.Function):
+    """Weighted products of the channels of rows [B, N, C]. They are symmetric, which halves the gradient's work."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(weighted := rows * weight)
+        return weighted.mT @ rows
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return context.saved_tensors[0] @ (gradients[0] + gradients[0].mT), None
+
+
 def grams(maps: Sequence[Tensor], mask: Tensor | None = None) -> list[Tensor]:
     """[B, C, C] for each map: the mean product of two channels, over the pixels of `mask` [B, 1, H, W]."""
     matrices = []
@@ -72,8 +85,8 @@ def grams(maps: Sequence[Tensor], mask: Tensor | None = None) -> list[Tensor]:
             if mask is None
             else F.adaptive_avg_pool2d(mask, (values.shape[2], values.shape[3]))
         )
-        rows = (values * weight.sqrt().to(values.dtype)).permute(0, 2, 3, 1).flatten(1, 2)
-        matrices.append((rows.transpose(1, 2) @ rows).float() / (weight.float().sum((2, 3))[..., None] + 1e-6))
+        rows = (own.permute(0, 2, 3, 1).flatten(1, 2) for own in (values, weight.to(values.dtype)))
+        matrices.append(_Gram.apply(*rows).float() / (weight.float().sum((2, 3))[..., None] + 1e-6))
     return matrices
 
 

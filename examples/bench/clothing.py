@@ -69,6 +69,7 @@ def fashion_time(out: Path) -> Iterator[Row]:
     count, _ = _styled(out, 2)
     for preset, net in (("tuned", "resnet18"), ("tuned", "resnet50"), ("paper", "resnet18")):
         file, options = out / f"{preset}-{net}.h5", {"preset": preset, "style_net": f"timm/{net}.a1_in1k"}
+        stages.eot_attack(out / "styled.h5", SEGMENTER, out / "warm-up.h5", steps=1, **options)  # loads the networks
         seconds = timed(stages.eot_attack, out / "styled.h5", SEGMENTER, file, **options)
         row = stages.evaluate(file, labels=LABELS)["results"][0]
         yield f"fashion, {preset}, {net}, {count} photos", _result(row), f"{seconds / count:.1f}"

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from advtools.errors import InputError
 from advtools.fashion import head, parsers
-from advtools.fashion.style import StyleNet
+from advtools.fashion.style import StyleNet, grams
 from advtools.files import images
 from advtools.models.session import Session
 
@@ -84,3 +84,13 @@ def test_vgg19_gives_the_papers_layers(tmp_path):
     assert [tuple(level.shape[1:3]) for level in maps] == [(64, 32), (128, 16), (256, 8), (512, 4), (512, 2)]
     convs = [i for i, layer in enumerate(net.features) if isinstance(layer, torch.nn.Conv2d)]
     torch.testing.assert_close(content, net.features[: convs[9] + 2](image))  # conv4_2 is the tenth
+
+
+def test_a_gram_matrix_and_its_gradient_are_those_of_a_masked_mean():
+    draw = torch.Generator().manual_seed(0)
+    values, mask, lopsided = (torch.rand(size, generator=draw) for size in ((2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 3)))
+    values.requires_grad_()
+    ours, plain = grams([values], mask)[0], torch.einsum("bihw,bjhw->bij", values * mask, values)
+    plain = plain / mask.sum((1, 2, 3))[:, None, None]
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(own, values, lopsided)[0] for own in (ours, plain)))

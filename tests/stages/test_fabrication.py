@@ -14,6 +14,8 @@ from advtools import stages
 from advtools.attacks.fabricate import Fabricator
 from advtools.errors import InputError
 from advtools.files import images, store
+from advtools.files.photos import Entry
+from advtools.jobs.each import batches
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.session import gpu_count
@@ -106,6 +108,12 @@ def test_a_compiled_model_is_fooled_too(made, tmp_path):
         ]
         == 1
     )
+
+
+@pytest.mark.parametrize(("shape", "size", "longest"), [((480, 640), 512, 512), ((3000, 4000), 10, 4)])
+def test_only_large_photos_shrink_a_batch(shape, size, longest):
+    entries = [Entry(index, {"shape": shape}, None) for index in range(1024)]
+    assert max(map(len, batches(entries, size))) == longest
 
 
 def test_running_out_of_memory_halves_the_batch(made, tmp_path, monkeypatch):
