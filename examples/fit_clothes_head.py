@@ -19,11 +19,10 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoModel
 
-from advtools.attacks.view import slices
 from advtools.fashion import head
 from advtools.files import photos
 from advtools.files.labels import Labels
-from advtools.models.detections import Detections, decode_mask
+from advtools.models.detections import Detections, decode_mask, slices
 
 GARMENTS = [
     *("blazer", "blouse", "bodysuit", "cape", "cardigan", "coat", "dress", "hoodie", "jacket", "jeans", "jumper"),

@@ -17,12 +17,12 @@ from advtools.attacks.loop import Space, State, optimise
 from advtools.attacks.rules import Adam
 from advtools.attacks.spaces import Ball, rounded
 from advtools.attacks.vanish import Vanish
-from advtools.attacks.view import Scene, Victim, as_levels, grown, slices
+from advtools.attacks.view import Scene, Victim, as_levels, grown
 from advtools.fashion.fabrics import tiled
 from advtools.fashion.naturalness import Naturalness
 from advtools.fashion.style import StyleNet
 from advtools.models.contract import Detector
-from advtools.models.detections import area, mask_box
+from advtools.models.detections import area, mask_box, slices
 from advtools.settings import Hiding
 from advtools.transforms import corruptions
 from advtools.transforms.adaptive import through

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advtools.attacks.view import Scene, View, as_bytes, as_levels, slices
-from advtools.models.detections import sides
+from advtools.attacks.view import Scene, View, as_bytes, as_levels
+from advtools.models.detections import sides, slices
 from advtools.models.passes import Delegated, Passes
 from advtools.models.predictor import Maps
 from advtools.models.surroundings import Surroundings

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advtools.attacks.view import View, as_bytes, slices
+from advtools.attacks.view import View, as_bytes
+from advtools.models.detections import slices
 
 type Ends = tuple[np.ndarray, np.ndarray]  # of a photo: the lowest and the highest that each 8-bit value may be
 

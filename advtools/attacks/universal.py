@@ -16,10 +16,10 @@ from advtools.attacks.lineup import Lineup
 from advtools.attacks.loop import Objective, Outcome, State, optimise
 from advtools.attacks.rules import Adam, Rule, Sign
 from advtools.attacks.spaces import Offsets
-from advtools.attacks.view import Scene, Victim, around, as_levels, slices, working_shape
+from advtools.attacks.view import Scene, Victim, around, as_levels, working_shape
 from advtools.files.images import Shape
 from advtools.files.pattern import Placement
-from advtools.models.detections import Detections, sides
+from advtools.models.detections import Detections, sides, slices
 from advtools.settings import TILE_BOX
 
 POOL = 16  # photos decoded at a time; a new pool is drawn after as many steps

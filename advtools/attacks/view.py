@@ -11,7 +11,7 @@ from torch import Tensor
 
 from advtools.files.images import Shape
 from advtools.models.contract import Detector
-from advtools.models.detections import sides
+from advtools.models.detections import sides, slices
 from advtools.models.spec import PAD, Frame
 
 
@@ -23,10 +23,6 @@ def _outward(box: np.ndarray, grid: int, shape: Shape) -> np.ndarray:
 
 def grown(box: np.ndarray, margin: float | np.ndarray) -> np.ndarray:
     return np.r_[box[:2] - margin, box[2:] + margin]
-
-
-def slices(box: Sequence[int] | np.ndarray) -> tuple[slice, slice]:
-    return slice(box[1], box[3]), slice(box[0], box[2])
 
 
 # From a model and where a photo lies on its canvas to the part of the canvas that is attacked.

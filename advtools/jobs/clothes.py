@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load, save
 
 from advtools import cluster
-from advtools.attacks.view import as_levels, slices
+from advtools.attacks.view import as_levels
 from advtools.errors import InputError
 from advtools.fashion import fabrics
 from advtools.fashion.parsers import load_parser
@@ -20,7 +20,7 @@ from advtools.files.header import Header
 from advtools.files.output import claim
 from advtools.files.photos import Item
 from advtools.jobs.each import each_photo
-from advtools.models.detections import mask_box
+from advtools.models.detections import mask_box, slices
 from advtools.models.load import pick_device
 from advtools.progress import log, track
 from advtools.provenance import history

@@ -20,7 +20,7 @@ from advtools.files.photos import Item
 from advtools.jobs.each import each_photo, workers_for
 from advtools.models import hub
 from advtools.models.contract import Detector
-from advtools.models.detections import decode_mask
+from advtools.models.detections import decode_mask, slices
 from advtools.models.load import load, record
 from advtools.models.locate import locate
 from advtools.progress import log
@@ -51,9 +51,9 @@ def _regions(name: str, model: Detector, person: str) -> tuple[Regions, str]:
 
         def people(pixels: np.ndarray) -> dict[str, np.ndarray]:
             found, mask = model.predictor().detect(pixels, 0.25, person).named(person), np.zeros(pixels.shape[:2], bool)
-            for row, (left, top, right, bottom) in enumerate(found.boxes.round().astype(int)):
+            for row, box in enumerate(found.boxes.round().astype(int)):
                 own = decode_mask(code) if found.masks and (code := found.masks[row]) else np.ones_like(mask)
-                mask[top:bottom, left:right] |= own[top:bottom, left:right]
+                mask[slices(box)] |= own[slices(box)]
             return {"person": mask}
 
         return people, name

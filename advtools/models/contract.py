@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advtools.errors import InputError
+from advtools.models.detections import slices
 from advtools.models.predictor import Predictor
 from advtools.models.quick import smoothed
 from advtools.models.spec import PAD, Spec
@@ -149,9 +150,8 @@ class Detector(nn.Module):
         frames = [resize.frame(photo.shape[:2]) for photo in photos]
         batch = torch.full((len(photos), *frames[0].canvas, 3), float(PAD), device=device)
         for canvas, photo, frame in zip(batch, photos, frames):
-            left, top, right, bottom = frame.box
-            pixels = np.ascontiguousarray(resize.scaled(photo, frame.content))
-            canvas[top:bottom, left:right] = torch.tensor(pixels, device=device)
+            pixels = np.require(resize.scaled(photo, frame.content), requirements="CW")
+            canvas[slices(frame.box)] = torch.from_numpy(pixels).to(device)
         return batch.permute(0, 3, 1, 2).div_(255)
 
     @functools.cached_property

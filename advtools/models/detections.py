@@ -63,6 +63,10 @@ def sides(boxes: np.ndarray) -> np.ndarray:
     return boxes[..., 2:] - boxes[..., :2]
 
 
+def slices(box: Sequence[int] | np.ndarray) -> tuple[slice, slice]:
+    return slice(box[1], box[3]), slice(box[0], box[2])
+
+
 def area(boxes: np.ndarray) -> np.ndarray:
     return sides(boxes).clip(0).prod(-1)
 

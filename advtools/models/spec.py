@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from advtools.files.images import Shape
+from advtools.models.detections import slices
 
 PAD = 114  # YOLO's grey
 
@@ -87,10 +88,9 @@ class Resize:
     def canvas(self, pixels: np.ndarray) -> tuple[np.ndarray, Frame]:
         """The network's input, [1, 3, H, W] in [0, 1], as the family's own predictor would make it."""
         frame = self.frame(pixels.shape[:2])
-        (left, top), (height, width) = frame.offset, frame.content
         canvas = np.full((1, 3, *frame.canvas), PAD / 255, np.float32)
         for plane, values in zip(canvas[0], cv2.split(self.scaled(pixels, frame.content))):
-            np.divide(values, np.float32(255), out=plane[top : top + height, left : left + width])
+            np.divide(values, np.float32(255), out=plane[slices(frame.box)])
         return canvas, frame
 
 
