@@ -33,8 +33,9 @@ PAPER_WEIGHTS = {"class": 1.0, "mask": 1.0, "ssim": 0.15, "tv": 2e-7, "content":
 TUNED_WEIGHTS = {"class": 1.0, "mask": 0.0, "ssim": 45.0, "tv": 0.0, "content": 0.0, "style": 1.0}
 GRIDS = {1: 0.7, 2: 1.0, 6: 1.0}  # cell size in pixels, and that grid's weight
 PRINT_COST = 0.045  # the SSIM that the print alone may take from the whole photo
+WELL_HIDDEN = 0.05  # a class loss that is not worth the model's backward pass
 STILL_SEEN = 1.0  # the class loss of one person at a confidence of about 0.07
-MORE_STEPS, URGENCY = 30, 4  # for photos with such a person; what the class loss is then multiplied by
+MORE_STEPS, URGENCIES = 30, (4, 16)  # rounds while there is such a person, and the class loss's factor in each
 
 
 class Cloth:
@@ -154,13 +155,18 @@ class Fashion:
             def objective(images: Tensor, rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
                 seen = transformed(composed(images), settings.transforms, paper, rng)
                 seen = through(seen, defences[step % len(defences)], [rng])
-                return urgency * vanish(seen)[0] + natural(images), rows.bool()
+                hiding = vanish(seen)[0]
+                if not paper and hiding < WELL_HIDDEN * weights["class"]:
+                    hiding = hiding.detach()
+                return urgency * hiding + natural(images, step), rows.bool()
 
             variable = optimise(space, objective, rule, State(0, variable, []), steps, keep_best=False).variable
             return variable, composed(space.render(variable, torch.arange(1)))
 
         steps *= paper or not vanish.idle  # with nobody to hide, the fabric alone will do
         variable, result = fitted(start, steps, 1)
-        if steps and not (paper or settings.steps) and vanish(result)[0] > STILL_SEEN * weights["class"]:
-            result, steps = fitted(variable, MORE_STEPS, URGENCY)[1], steps + MORE_STEPS
+        for urgency in URGENCIES if steps and not (paper or settings.steps) else ():
+            if not vanish(result)[0] > STILL_SEEN * weights["class"]:
+                break
+            (variable, result), steps = fitted(variable, MORE_STEPS, urgency), steps + MORE_STEPS
         return scene.paste(victim.work, result[0]), steps, vanish.has_gradient(whole)

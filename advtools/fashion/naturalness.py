@@ -9,6 +9,7 @@ from torch import Tensor
 from advtools.fashion.style import StyleNet, grams, transfer_cost
 
 _MS_SSIM_SIDE = 161  # five scales of an 11-pixel window
+STYLE_EVERY = 4  # tuned, the style network runs on one step in so many, and counts for them all
 
 
 def _padded(images: Tensor, side: int) -> Tensor:
@@ -37,8 +38,8 @@ class Naturalness:
         self.style = grams(net(fabric)[0], None if paper else mask)
         self.content = net(clean)[1].float() if weights["content"] else None
 
-    def __call__(self, images: Tensor) -> Tensor:
-        terms = {}
+    def __call__(self, images: Tensor, step: int) -> Tensor:
+        terms, period = {}, 1 if self.paper else STYLE_EVERY
         if self.weights["ssim"] and self.paper:
             terms["ssim"] = 1 - ms_ssim(_padded(images, _MS_SSIM_SIDE), _padded(self.clean, _MS_SSIM_SIDE), 1, False)
         elif self.weights["ssim"]:  # one scale, as reported, and as a loss to the whole photo
@@ -47,12 +48,12 @@ class Naturalness:
             terms["tv"] = (
                 total_variation(images) if self.paper else total_variation(images - self.clean) / self.mask.sum()
             )
-        if self.weights["style"] or self.content is not None:
+        if step % period == 0 and (self.weights["style"] or self.content is not None):
             maps, content = self.net(images)
-            terms["style"] = self._style(grams(maps, self.mask))
+            terms["style"] = period * self._style(grams(maps, self.mask))
             if self.content is not None:
                 scale = len(self.content[0]) ** 2 if self.paper else self.content.square().mean()
-                terms["content"] = (content.float() - self.content).square().mean((1, 2, 3)) / scale
+                terms["content"] = period * (content.float() - self.content).square().mean((1, 2, 3)) / scale
         return sum((self.weights[name] * term for name, term in terms.items()), images.new_zeros(len(images)))
 
     def _style(self, own: list[Tensor]) -> Tensor:

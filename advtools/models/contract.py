@@ -150,7 +150,7 @@ class Detector(nn.Module):
         frames = [resize.frame(photo.shape[:2]) for photo in photos]
         batch = torch.full((len(photos), *frames[0].canvas, 3), float(PAD), device=device)
         for canvas, photo, frame in zip(batch, photos, frames):
-            pixels = np.require(resize.scaled(photo, frame.content), requirements="CW")
+            pixels = np.require(resize.scaled(photo, frame.content), requirements=["C", "W"])
             canvas[slices(frame.box)] = torch.from_numpy(pixels).to(device)
         return batch.permute(0, 3, 1, 2).div_(255)
 

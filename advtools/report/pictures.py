@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from advtools.models.detections import Detections, decode_mask
+from advtools.models.detections import Detections, decode_mask, slices
 from advtools.models.spec import Frame
 
 HIGHLIGHT = (220, 40, 40)
@@ -58,8 +58,7 @@ def amplified(delta: np.ndarray) -> np.ndarray:
 def heat_map(pixels: np.ndarray, maps: Sequence[np.ndarray], frame: Frame) -> np.ndarray:
     """A photo under the sum of maps that cover its canvas."""
     heat = sum(cv2.resize(values, frame.canvas[::-1]) for values in maps)
-    (left, top), (height, width) = frame.offset, frame.content
-    heat = np.asarray(heat)[top : top + height, left : left + width]
+    heat = np.asarray(heat)[slices(frame.box)]
     levels = cv2.resize(cv2.normalize(heat, None, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U), pixels.shape[1::-1])
     return cv2.addWeighted(
         pixels, 0.45, cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO), cv2.COLOR_BGR2RGB), 0.65, 0

@@ -12,6 +12,8 @@ from advtools.fashion.parsers import load_parser
 from advtools.files import photos
 from advtools.jobs.sample import Seer
 from advtools.models.load import pick_device
+from advtools.models.locate import locate
+from advtools.models.memo import Scorer
 from bench.common import ASSETS, LABELS, SEGMENTER, VAL, Row, pooled, timed
 
 CORRUPTIONS = [
@@ -44,15 +46,18 @@ def _result(row: dict) -> str:
     )
 
 
-def _styled(out: Path, count: int | None = None) -> tuple[int, float]:
+def _with_people(labels: Path | None, scorer: Scorer | None) -> list[Path]:
     entries = photos.collect(VAL)
-    people = photos.paths(list(filter(Seer(LABELS, None, entries).has_people, entries)))[:count]
+    return photos.paths(list(filter(Seer(labels, scorer, entries).has_people, entries)))
+
+
+def _styled(out: Path, people: list[Path]) -> tuple[int, float]:
     seconds = timed(stages.parse_clothes, people, output=out / "clothes.h5")
     return len(people), seconds + timed(stages.select_style, out / "clothes.h5", output=out / "styled.h5")
 
 
 def fashion(out: Path) -> Iterator[Row]:
-    count, seconds = _styled(out)
+    count, seconds = _styled(out, _with_people(LABELS, None))
     yield f"parse-clothes and select-style, {count} photos with people", "-", f"{seconds / count:.2f}"
     seconds = timed(stages.eot_attack, out / "styled.h5", SEGMENTER, out / "tuned.h5")
     for row in stages.evaluate(out / "tuned.h5", labels=LABELS, corrupt=CORRUPTIONS, report=out / "report.html")[
@@ -66,7 +71,8 @@ def fashion(out: Path) -> Iterator[Row]:
 
 
 def fashion_time(out: Path) -> Iterator[Row]:
-    count, _ = _styled(out, 2)
+    """On photos where the model finds someone: the tuned preset takes no step on the others."""
+    count, _ = _styled(out, _with_people(None, Scorer(locate(SEGMENTER)))[:8])
     for preset, net in (("tuned", "resnet18"), ("tuned", "resnet50"), ("paper", "resnet18")):
         file, options = out / f"{preset}-{net}.h5", {"preset": preset, "style_net": f"timm/{net}.a1_in1k"}
         stages.eot_attack(out / "styled.h5", SEGMENTER, out / "warm-up.h5", steps=1, **options)  # loads the networks

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from advtools.errors import InputError
 from advtools.fashion import head, parsers
+from advtools.fashion.naturalness import STYLE_EVERY, Naturalness
 from advtools.fashion.style import StyleNet, grams
 from advtools.files import images
 from advtools.models.session import Session
@@ -94,3 +95,16 @@ def test_a_gram_matrix_and_its_gradient_are_those_of_a_masked_mean():
     plain = plain / mask.sum((1, 2, 3))[:, None, None]
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(own, values, lopsided)[0] for own in (ours, plain)))
+
+
+@pytest.mark.parametrize("paper", [False, True])
+@pytest.mark.parametrize("term", ["style", "content"])
+def test_the_tuned_style_network_rests_but_weighs_the_same(term, paper):
+    clean, fabric, changed = torch.rand(3, 1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    weights = {"ssim": 0, "tv": 0, "style": 0, "content": 0, term: 1}
+    natural = Naturalness(lambda x: ([x], x), clean, torch.ones(1, 1, 8, 8), fabric, weights, 1, paper)
+    own, other = (grams([x])[0] for x in (changed, fabric)) if term == "style" else (changed, clean)
+    plain = (own - other).square().mean() / (9 if paper else other.square().mean())
+    losses = torch.cat([natural(changed, step) for step in range(STYLE_EVERY)])
+    assert losses.mean().item() == pytest.approx(plain.item(), rel=1e-4)
+    assert losses.count_nonzero() == (STYLE_EVERY if paper else 1)

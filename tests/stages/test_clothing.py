@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from toys import picture, read, save
 
 from advtools import stages
+from advtools.attacks.fashion import WELL_HIDDEN
+from advtools.attacks.vanish import Vanish
 from advtools.errors import InputError
 from advtools.fashion.coloriser import Coloriser
 from advtools.files import images, store
@@ -34,9 +36,24 @@ def test_more_steps_go_only_to_people_who_are_still_seen(made, tmp_path):
         with store.read(stages.eot_attack(made.styled, MODEL, tmp_path / name, **options)) as reader:
             return [entry.info["steps"] for entry in reader.entries]
 
-    assert steps("stalled.h5", step_size=1e-3) == [90, 90, 0]
+    assert steps("stalled.h5", step_size=1e-3) == [120, 120, 0]
     assert steps("capped.h5", step_size=1e-3, steps=3) == [3, 3, 0]
     assert steps("hidden.h5", class_weight=100, ssim_weight=0) == [60, 60, 0]
+
+
+@pytest.mark.parametrize("preset", ["tuned", "paper"])
+def test_only_the_tuned_preset_spares_the_backward_pass_for_the_well_hidden(made, tmp_path, monkeypatch, preset):
+    losses, followed = iter([1.0, WELL_HIDDEN / 2] * 10), set()
+
+    def alternating(self, images):
+        loss = images.sum((1, 2, 3)) * 0 + next(losses)
+        loss.register_hook(lambda _: followed.add(loss.item() < WELL_HIDDEN))
+        return loss, loss
+
+    monkeypatch.setattr(Vanish, "__call__", alternating)
+    monkeypatch.setattr(Vanish, "has_gradient", lambda *_: True)
+    stages.eot_attack(made.styled, MODEL, tmp_path / "a.h5", preset=preset, style_net=RESNET, steps=2)
+    assert followed == {False, preset == "paper"}
 
 
 @settings(max_examples=8)
