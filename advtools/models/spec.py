@@ -89,8 +89,9 @@ class Resize:
         """The network's input, [1, 3, H, W] in [0, 1], as the family's own predictor would make it."""
         frame = self.frame(pixels.shape[:2])
         canvas = np.full((1, 3, *frame.canvas), PAD / 255, np.float32)
-        for plane, values in zip(canvas[0], cv2.split(self.scaled(pixels, frame.content))):
-            np.divide(values, np.float32(255), out=plane[slices(frame.box)])
+        content = canvas[0, :, *slices(frame.box)]
+        for plane, values in zip(content, cv2.split(self.scaled(pixels, frame.content))):
+            np.divide(values, np.float32(255), out=plane)
         return canvas, frame
 
 
