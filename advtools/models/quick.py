@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advtools.models.surroundings import Surrounded, during, reach, this_pass
+from advtools.models.surroundings import StandIn, Surrounded, during, reach, this_pass
 
 type Ramp = tuple[float, float]  # a slope's value at 0, and its rise for each unit
 SHALLOW, DEEP = (0.48, 0.4), (0.44, 0.27)  # a step moves deep features further
@@ -45,14 +45,14 @@ class _SiLU(nn.Module):
         return _Smoothed.apply(values, self.ramp)
 
 
-class _Stem(nn.Module):
+class _Stem(StandIn):
     """A first convolution of stride 2, as one of stride 1 on blocks of 2x2 pixels: its gradient costs a third.
 
     It reads levels, which bfloat16 holds exactly; their fractions of 255 it would round by up to half a level.
     """
 
     def __init__(self, conv: Any) -> None:
-        super().__init__()
+        super().__init__(conv)
         before = 2 - conv.padding[0]
         weight = F.pad(conv.weight / 255, [before, 6 - conv.kernel_size[0] - before] * 2)
         self.blocks = nn.Conv2d(12, conv.out_channels, 3, padding=1, device="meta")
@@ -67,15 +67,12 @@ class _Stem(nn.Module):
         return self.blocks(self._blocks((canvas * 255).to(self.blocks.weight.dtype)))
 
 
-class _Pointwise(nn.Module):
+class _Pointwise(StandIn):
     """A 1x1 convolution as a matrix product, which needs no plan for each shape and has a cheaper gradient."""
 
-    def __init__(self, conv: Any) -> None:
-        super().__init__()
-        self.conv = conv
-
     def forward(self, features: Tensor) -> Tensor:
-        return F.linear(features.permute(0, 2, 3, 1), self.conv.weight.flatten(1), self.conv.bias).permute(0, 3, 1, 2)
+        conv = self.layer
+        return F.linear(features.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
 
 
 def _rebuilt(layer: Any, ramp: Ramp) -> nn.Module:

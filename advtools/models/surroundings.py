@@ -4,6 +4,7 @@ Zero padding at the window's edge would show every layer a border that the photo
 layers are given the features of the whole photo instead.
 """
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -59,10 +60,24 @@ def reach(layer: Any) -> int:
     return int(layer.padding[0]) if type(layer) is nn.Conv2d and layer.padding[0] == layer.padding[1] else 0
 
 
-class Surrounded(nn.Module):
-    def __init__(self, layer: Any) -> None:
+class StandIn(nn.Module):
+    """Takes a layer's place, and keeps its attributes for the block that reads them."""
+
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.layer, self.reach, self.pools = layer, reach(layer), isinstance(layer, nn.MaxPool2d)
+        self.layer: Any = layer
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("layer"), name)
+
+
+class Surrounded(StandIn):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
+        self.reach, self.pools = reach(layer), isinstance(layer, nn.MaxPool2d)
 
     def forward(self, features: Tensor) -> Tensor:
         layer = self.layer
@@ -117,8 +132,12 @@ class Surroundings:
 
     def _cut(self, number: int, layer: Surrounded, cells: int) -> Iterator[Tensor]:
         """For a layer that sees so many cells across a window."""
-        for maps, window in self.rows:
-            yield cut(maps[number], window, (window[2] - window[0]) // cells, layer.reach, layer.pools).permute(1, 2, 0)
+        width = self.rows[0][1][2] - self.rows[0][1][0]
+        stride = 2 ** round(math.log2(width / cells))
+        short = width - cells * stride  # YOLOv9 averages neighbouring cells, which leaves one fewer
+        for maps, (left, top, right, bottom) in self.rows:
+            window = (left, top, right - short, bottom - short)
+            yield cut(maps[number], window, stride, layer.reach, layer.pools).permute(1, 2, 0)
 
     def around(self, rows: Tensor) -> AbstractContextManager[None]:
         """Around a pass over the windows of these rows."""

@@ -42,6 +42,9 @@ class Ultralytics(Yolo):
         head.end2end = one_to_one = head.cv2 is None
         super().__init__(model.fuse(verbose=False))
         self.one_to_one = one_to_one
+        for block in self.body:
+            if type(block).__name__ == "SPPF":
+                block.export = True  # on a CPU it would go round its pooling layer, which has to be `surrounded`
         size = (checkpoint.get("train_args") or {}).get("imgsz") or 640
         height, width = (side + -side % self.stride for side in ([size] * 2 if isinstance(size, int) else size))
         self.spec = Spec(

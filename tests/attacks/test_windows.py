@@ -238,6 +238,7 @@ def test_onnx_runtime_gives_the_maps_that_torch_does(source, photos):
             np.testing.assert_allclose(*pair, atol=5e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("source", ["yolov8n", "yolov9t", "classic"], indirect=True)
 def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photos, monkeypatch):
     """Exactly so once the first layers have surroundings too."""
     monkeypatch.setattr(Yolo, "surrounded", lambda self: [layer for layer in self.body.modules() if reach(layer)])
@@ -255,9 +256,8 @@ def test_a_window_in_its_surroundings_has_the_features_of_the_whole(model, photo
         whole = model.run(model.canvases([photos[row]]), model.layers, False)[0]
         for layer, stride in zip(model.layers, model.strides):
             left, top, right, bottom = views[row].window // stride
-            torch.testing.assert_close(
-                inside[layer][place], whole[layer][0, :, top:bottom, left:right], atol=2e-3, rtol=1e-3
-            )
+            expected = whole[layer][0, :, top:bottom, left:right]
+            torch.testing.assert_close(inside[layer][place], expected, atol=1e-4 * expected.abs().max(), rtol=1e-3)
 
 
 def test_onnx_runtime_takes_the_step_that_torch_does(source, model, photos):

@@ -7,9 +7,11 @@ import torch
 import torchvision
 from PIL import Image
 
+from advtools import stages
 from advtools.attacks import attention
 from advtools.attacks.tfa import FeatureLoss
 from advtools.attacks.view import Scene
+from advtools.files import images, store
 from advtools.files.disk import digest
 from advtools.models import hub, yolact
 from advtools.models.detections import decode_mask
@@ -74,7 +76,7 @@ def test_classic_yolov5(assets, bus, name, expected):
         assert 0.3 < decode_mask(mask).sum() / np.prod(box[2:] - box[:2]) < 0.8
 
 
-@pytest.mark.parametrize("name", ["yolov5n", "yolov8n", "yolo11n-seg", "yolo26n", "yolo26n-seg"])
+@pytest.mark.parametrize("name", ["yolov5n", "yolov8n", "yolov9t", "yolo11n-seg", "yolo26n", "yolo26n-seg"])
 def test_ultralytics(tmp_path, bus, name):
     from ultralytics import YOLO
 
@@ -85,6 +87,11 @@ def test_ultralytics(tmp_path, bus, name):
     assert_same(found, theirs.boxes.xyxy, theirs.boxes.conf, labels)
     if "seg" in name:
         assert_alike(found.masks[0], theirs.masks.data[0])
+    # Steps on windows go through a rebuilt network, which a change in any of Ultralytics' blocks can break.
+    options = {"model": path, "target": "vest", "conf": 0.99, "steps": 2, "output": tmp_path / "adv.h5"}
+    with store.read(stages.attack(images.sample_photos()[0], **options)) as attacked:
+        item = attacked.entries[0].load()
+    assert item.info["gradient"] and item.arrays["delta"].any()
 
 
 @pytest.mark.parametrize(
