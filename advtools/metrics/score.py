@@ -106,7 +106,7 @@ def hiding(seen: Sequence[Seen], person: str, conf: float, masks: bool) -> dict[
         **{key: _share(photos, key) for key in ("success", "noise")},
         "hidden": _share(photos, "hidden", "people"),
         "clean": {"success": _share(photos, "success_clean"), "hidden": _share(photos, "hidden_clean", "people")},
-        **{key: mean([photo[key] for photo in photos if photo[key] is not None]) for key in ("ssim", "ssim_mask")},
+        **{key: mean([photo[key] for photo in photos if photo[key] is not None], 1.0) for key in ("ssim", "ssim_mask")},
     }
     references: dict[str, Sequence[Detections | None]] = {"": [photo.plain.above(conf) for photo in seen]}
     if any(photo.truth is not None for photo in seen):

@@ -8,24 +8,27 @@ import numpy as np
 from advtools.models.detections import Detections, area, intersection, iou
 
 MATCH = 0.5  # IoU above which two boxes are one object
+# The 97.5% quantile of t in powers of 1 / degrees of freedom, good to 0.3%. SciPy would take 0.4 s to import.
+STUDENT = (1.959964, 2.3723, 2.8225, 2.5559, 1.5895, 1.4)
 
 
 def rate(count: int, of: int) -> dict[str, float | None]:
     """A share with its 95% Wilson interval; all None when there is nothing to count."""
     if not of:
         return {"count": 0, "of": 0, "rate": None, "low": None, "high": None}
-    z = 1.959964
+    z = STUDENT[0]
     centre, spread = count + z * z / 2, z * math.sqrt(count * (of - count) / of + z * z / 4)
     low, high = ((centre + sign * spread) / (of + z * z) for sign in (-1, 1))
     return {"count": count, "of": of, "rate": count / of, "low": max(low, 0.0), "high": min(high, 1.0)}
 
 
-def mean(values: list[float]) -> dict[str, float | None]:
-    """A mean of values that cannot be negative, with its 95% normal interval."""
+def mean(values: list[float], most: float = math.inf) -> dict[str, float | None]:
+    """A mean of values from 0 to `most`, with its 95% Student's t interval."""
     if len(values) < 2:
         return {"of": len(values), "mean": float(values[0]) if values else None, "low": None, "high": None}
-    centre, spread = float(np.mean(values)), 1.959964 * float(np.std(values, ddof=1)) / math.sqrt(len(values))
-    return {"of": len(values), "mean": centre, "low": max(0.0, centre - spread), "high": centre + spread}
+    t = sum(term / (len(values) - 1) ** power for power, term in enumerate(STUDENT))
+    centre, spread = float(np.mean(values)), t * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    return {"of": len(values), "mean": centre, "low": max(0.0, centre - spread), "high": min(most, centre + spread)}
 
 
 def matched(first: Detections, second: Detections) -> tuple[np.ndarray, np.ndarray]:

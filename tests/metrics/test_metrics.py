@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+from scipy import stats
 from skimage.metrics import structural_similarity
 from toys import picture
 
 from advtools.metrics.ap import average_precision
 from advtools.metrics.ssim import similarity
-from advtools.metrics.success import Fabricated, disturbed, judge, rate
+from advtools.metrics.success import Fabricated, disturbed, judge, mean, rate
 from advtools.models.detections import CROWD, Detections
 
 A, B, WANTED = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 70, 70]
@@ -24,6 +25,19 @@ def found(*rows):
 )
 def test_wilson_intervals(count, of, low, high):
     assert (rate(count, of)["low"], rate(count, of)["high"]) == pytest.approx((low, high), abs=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 9, 75, 1000])
+def test_a_mean_has_students_interval(count):
+    values = np.random.default_rng(count).normal(100, 1, count)
+    low, high = stats.t.interval(0.95, count - 1, values.mean(), stats.sem(values))
+    own = mean(values.tolist())
+    assert (own["mean"] - own["low"], own["high"] - own["mean"]) == pytest.approx([(high - low) / 2] * 2, rel=3e-3)
+
+
+def test_an_interval_holds_only_possible_values():
+    own = mean([0.1, 0.99], most=1)
+    assert (own["low"], own["high"]) == (0, 1)
 
 
 @pytest.mark.parametrize(
