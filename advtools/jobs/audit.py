@@ -1,25 +1,21 @@
 """The stage `audit`: the other stages in turn, at a size that fits a time budget."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from advtools import names
-from advtools.errors import InputError
-from advtools.files import disk, photos
+from advtools.files import disk, photos, store
 from advtools.files.labels import Labels, numbering
 from advtools.files.output import locked
 from advtools.jobs import clothes, fabricate, hide
 from advtools.jobs.evaluate import Scoring, evaluate
+from advtools.jobs.plan import plan, remembered, step_seconds
 from advtools.jobs.sample import Seer, shuffled, slug, write_list
-from advtools.models.contract import Detector
 from advtools.models.load import load
 from advtools.models.locate import locate
 from advtools.models.memo import Scorer
@@ -31,78 +27,6 @@ from advtools.transforms import corruptions
 BUDGETS = (1, 2, 4, 8)
 UNIVERSAL_EPS = 16
 USUAL_TARGETS = ("dog", "car", "stop sign")
-
-
-@dataclass(frozen=True)
-class Plan:
-    targets: list[str]
-    budgets: list[int]
-    photos: int  # attacked at each budget, for each target
-    steps: int  # the most for one of them
-    universal_steps: int
-    unseen: int
-    people: int  # photos for the clothing attack
-    clothes_steps: int
-
-
-def step_seconds(model: Detector) -> float:
-    canvas = torch.full(
-        (1, 3, *model.spec.resize.frame((480, 640)).canvas), 0.5, device=model.device, requires_grad=True
-    )
-    for _ in range(2):  # the first pass pays for setting up
-        start = time.monotonic()
-        if (score := model.candidates(canvas, fast=True).log_conf().amax()).requires_grad:
-            torch.autograd.grad(score, canvas, materialize_grads=True)[0].sum().item()
-    return max(time.monotonic() - start, 0.005)
-
-
-def plan(
-    seconds: float,
-    step: float,
-    local: bool,
-    targets: list[str],
-    budgets: list[int],
-    fixed: tuple[bool, bool],
-    people: bool,
-) -> Plan:
-    """Share out the time. A slow model loses classes and budgets, unless they are `fixed`, before photos."""
-    fabrication, universal, clothing = (seconds * share for share in ((0.33, 0.2, 0.27) if people else (0.52, 0.28, 0)))
-    usual = 10 if local else 14
-    each = step * usual + 0.03  # one photo's usual steps, checks and scoring
-
-    def room() -> float:
-        return fabrication / (each * len(targets) * len(budgets))
-
-    while room() < 12 and len(targets) > 1 and not fixed[0]:
-        targets = targets[:-1]
-    if room() < 6 and not fixed[1]:
-        budgets = budgets[::2]
-    dressing = step * 1.3 + 0.03
-    clothes_steps = int(min(60, max(20, clothing / 4 / dressing)))
-    return Plan(
-        targets,
-        budgets,
-        photos=max(1, int(room())),
-        steps=int(min(150, max(10, 5 * usual * min(1, room())))),
-        universal_steps=int(min(600, max(4, 0.8 * universal / (step * (1.1 if local else 4))))),
-        unseen=int(max(4, 0.2 * universal / step)),
-        people=max(1, int(clothing / (dressing * clothes_steps + 1.5))) * people,
-        clothes_steps=clothes_steps,
-    )
-
-
-def _remembered(path: Path, key: str, make: Callable[[], Plan]) -> Plan:
-    """Timings vary, so the plan is kept: the same command then resumes the same stages."""
-    if path.exists():
-        try:
-            stored = json.loads(disk.read_text(path))
-            if stored["audit"] == key:
-                return Plan(**stored["plan"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} exists and was not made by advtools; choose another folder") from error
-    made = make()
-    disk.write_text(path, json.dumps({"audit": key, "plan": asdict(made)}, indent=1))
-    return made
 
 
 def audit(
@@ -134,7 +58,7 @@ def audit(
             [ref.key, photos.fingerprint(entries), seconds, wanted, list(budgets), scoring.seed, defences]
         )
         fixed = (bool(targets), bool(budgets))
-        size = _remembered(
+        size = remembered(
             folder / "plan.json",
             key,
             lambda: plan(
@@ -143,14 +67,6 @@ def audit(
         )
         common: dict[str, Any] = {"conf": scoring.conf, "seed": scoring.seed, "defences": defences}
         victims = fabricate.Sources([write_list(folder / "victims.txt", order[: size.photos])], models=[model])
-        stages: dict[str, Callable[[Path], None]] = {}
-        for target in size.targets:
-            for eps in reversed(size.budgets):
-                settings = Fabrication(target=target, eps=eps, steps=size.steps, **common)
-                stages[f"{size.targets.index(target) + 1}-{slug(target)}-eps{eps}"] = partial(
-                    fabricate.attack, victims, settings, runtime
-                )
-        later, stages = dict(list(stages.items())[len(size.budgets) :]), dict(list(stages.items())[: len(size.budgets)])
         notes = [
             (
                 f"Of the {len(entries)} photos given, {min(size.photos, len(order))} were attacked one by one, to "
@@ -159,6 +75,25 @@ def audit(
         ]
         if broken := [entry.info["name"] for entry in entries if entry.shape is None]:
             notes.append(f"{len(broken)} photos cannot be read: {', '.join(broken[:10])}.")
+        taken: dict[tuple[str, int], list[int]] = {}  # each photo's steps, by class and budget
+
+        def attack(target: str, eps: int, output: Path) -> None:
+            limit = size.limit(taken.get((target, 2 * eps), ()))
+            fabricate.attack(victims, Fabrication(target=target, eps=eps, steps=limit, **common), runtime, output)
+            with store.read(output) as reader:
+                taken[target, eps] = [entry.info["steps"] for entry in reader.entries if entry.shape]
+            if count := taken[target, eps].count(limit):
+                notes.append(
+                    f"For a {target} at eps {eps}, {count} of the photos used all {limit} steps: given more time, an "
+                    "attacker may do better."
+                )
+
+        attacks: list[tuple[str, Callable[[Path], None]]] = [
+            (f"{number}-{slug(target)}-eps{eps}", partial(attack, target, eps))
+            for number, target in enumerate(size.targets, 1)
+            for eps in reversed(size.budgets)
+        ]
+        stages, later = dict(attacks[: len(size.budgets)]), dict(attacks[len(size.budgets) :])
 
         held_out, unseen = min(size.unseen, (len(order) + 1) // 2), []
         if len(order) > 1:

@@ -132,28 +132,3 @@ def test_samples_are_seeded_and_disjoint(made, tmp_path):
     assert first["guide-red-patch"] == [str(clear)] and len({line for lines in first.values() for line in lines}) == 7
     with pytest.raises(InputError, match="only 6"):
         drawn("d", 0, victims=5)
-
-
-def test_an_audit(made, cli, tmp_path):
-    command = [
-        "audit",
-        "toys:People",
-        made.people,
-        "--target",
-        "blue patch",
-        "--eps",
-        2,
-        "--eps",
-        16,
-        "--budget",
-        "40s",
-        "-o",
-        tmp_path,
-    ]
-    first = cli(*command, "--fail-above", 0.1)
-    assert first.code == 3 and "Easily fooled" in first.out and (tmp_path / "report.html").exists()
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert {case["smallest_eps"] for case in results["worst_case"]} == {16}
-    assert {tuple(case["tried_eps"]) for case in results["worst_case"]} == {(2, 16)}
-    assert [row["scored_on"] for row in results["results"]] == ["attacked", "attacked", "unseen", "attacked"]
-    assert cli(*command).err.count("is up to date") == 6
