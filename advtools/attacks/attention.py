@@ -46,7 +46,10 @@ def _combined(factors: dict[str, tuple[Tensor, Tensor]], features: Maps, mode: M
         for layer, (by_class, by_place) in factors.items()
     }
     if not any(weight.any() for weight in weights.values()) or not all(w.isfinite().all() for w in weights.values()):
-        raise InputError(f"the target's confidence has no usable gradient at {', '.join(weights)}; choose other layers")
+        raise InputError(
+            f"the target's confidence has no usable gradient at {', '.join(weights)}; choose other layers, or a guide "
+            "whose object is of a size that these detect"
+        )
     return weights
 
 
