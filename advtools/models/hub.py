@@ -9,6 +9,7 @@ from advtools.files.disk import digest, file_digest
 from advtools.progress import log
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+LONGEST_WAIT = 24 * 3600  # seconds
 
 
 def _weights(folder: Path) -> list[Path]:
@@ -22,7 +23,11 @@ def snapshot(name: str) -> Path:
             raise InputError(f"{name} is no Hugging Face model folder: it needs config.json and weights")
         return Path(name).resolve()
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
+    # For a slow mirror these may be set to decades, which overflows the HTTP library's wait for a connection.
+    for setting in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        setattr(constants, setting, min(getattr(constants, setting), LONGEST_WAIT))
     try:
         cached = hub.try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and _weights(Path(cached).parent):
@@ -36,7 +41,7 @@ def snapshot(name: str) -> Path:
     except Exception as error:  # the hub client and its HTTP library have many kinds
         raise InputError(
             f"cannot download {name} ({reason(error)}); on a connected machine run `hf download {name}` and copy its "
-            f"folder into {hub.constants.HF_HUB_CACHE}, or give the path of a folder that holds the model"
+            f"folder into {constants.HF_HUB_CACHE}, or give the path of a folder that holds the model"
         ) from error
     if not _weights(folder):
         raise InputError(f"{name} has no PyTorch or safetensors weights")

@@ -79,6 +79,21 @@ def test_a_failed_download_says_what_to_fetch_and_where(offline, monkeypatch):
         locate("someone/model")
 
 
+@pytest.mark.parametrize("setting", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+@pytest.mark.parametrize(("asked", "used"), [(1_500_000_000, 86_400), (300, 300)])
+def test_a_download_waits_no_longer_than_a_socket_can(tmp_path, monkeypatch, setting, asked, used):
+    import huggingface_hub
+
+    def download(*given, **options):
+        assert getattr(huggingface_hub.constants, setting) == used
+        (tmp_path / "model.safetensors").touch()
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub.constants, setting, asked)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert hub.snapshot("someone/model") == tmp_path
+
+
 def test_cached_models_need_no_network(made, tmp_path, request):
     for name in ("facebook/detr-resnet-50", "facebook/dinov2-small"):
         hub.snapshot(name)
