@@ -18,6 +18,7 @@ from advtools.attacks.tfa import FeatureLoss, Guide
 from advtools.attacks.view import View
 from advtools.files.images import Shape
 from advtools.files.pattern import Placement
+from advtools.models.backdrop import Backdrop
 from advtools.models.contract import Detector, filled
 from advtools.models.detections import Detections, in_fractions
 from advtools.models.quick import firming
@@ -75,7 +76,7 @@ class Aim:
         fast: bool,
         clean: Sequence[Detections] = (),
         merit: Merit = Goal.merit,
-        surroundings: Surroundings | None = None,
+        surroundings: Surroundings | Backdrop | None = None,
     ) -> Term:
         """The method's loss for one model, given its view of each row.
 

@@ -137,7 +137,7 @@ class Hold:
         self.boxes, self.numbers, self.needed, self.aimed = (
             torch.from_numpy(part).to(views[0].model.device) for part in (boxes, numbers, needed, aimed)
         )
-        self.bar = math.log(conf)
+        self.bar, self.suppresses = math.log(conf), views[0].model.spec.nms is not None
 
     def loss(self, found: Candidates, rows: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         """The goal's loss on a shortlist with this one added, and whether it seems reached while all else holds."""
@@ -155,8 +155,12 @@ class Hold:
         short = torch.where(self.needed[rows], bar - held, -1)
 
         best = found.logits.argmax(-1)
-        known = ((fit > MATCH) & (best[..., None] == numbers[:, None])).any(2)
+        known = (fit > MATCH) & (best[..., None] == numbers[:, None])
         wanted = (best == goal.number) & (box_iou(found.boxes, goal.box) > MATCH)
-        over = torch.where(known | wanted, -1, log_conf - bar)
+        allowed, excess = torch.cat([known, wanted[..., None]], 2), log_conf - bar
+        if not self.suppresses:  # a second box on an object is reported too, and is so sure that only its odds move
+            allowed = allowed & (log_conf[..., None] == log_conf[..., None].where(allowed, -1e4).amax(1, keepdim=True))
+            excess = (excess - (-log_conf.expm1()).clamp(min=1e-30).log() + math.log(-math.expm1(bar))) / 4
+        over = torch.where(allowed.any(2), -1, excess)
         loss = (short + SLACK).relu().sum(1) + (over + SLACK).relu().topk(min(4, over.shape[1])).values.sum(1)
         return loss * WEIGHT, (short.amax(1) < 0) & (over.amax(1) < 0)

@@ -14,14 +14,16 @@ from advtools.attacks.loop import State, optimise, rows_of
 from advtools.attacks.phases import SPOT, Phase, phases
 from advtools.attacks.replay import Term
 from advtools.attacks.spaces import Ball
-from advtools.attacks.view import Scene, Victim, around, centred
+from advtools.attacks.view import Scene, Victim, around, centred, confined
 from advtools.batching import grouped
 from advtools.files.images import Shape
 from advtools.files.pattern import SIDE
 from advtools.metrics.success import disturbed, shown
+from advtools.models.backdrop import Backdrop
 from advtools.models.detections import Detections, in_fractions, in_pixels, sides
 from advtools.models.passes import Passes
 from advtools.models.predictor import Maps, Predictor
+from advtools.models.surroundings import Surroundings
 from advtools.transforms.corruptions import Corruption
 
 
@@ -47,8 +49,9 @@ class Fabricator:
         for photo, rng, own in zip(photos, rngs, surveys):
             victim, clean = Victim.of(photo, self.aim.models), [found.above(self.aim.settings.conf) for found, _ in own]
             attempts.append(Attempt(victim, rng, clean, [maps for _, maps in own], victim.work))
+        entrants = attempts
         for phase in self.phases:
-            entrants = [attempt for attempt in attempts if attempt.allowed(phase)]
+            entrants = [attempt for attempt in (entrants if phase.follows else attempts) if attempt.allowed(phase)]
             for attempt in entrants:
                 attempt.enter(phase)
             for batch in self._batches(phase, entrants):
@@ -122,11 +125,17 @@ class Fabricator:
 
     def _term(self, which: int, phase: Phase, lineup: Lineup, attempts: Sequence[Attempt]) -> Term:
         wanted = [self._wanted(which, phase, attempt) for attempt in attempts if phase.holds or phase.plan is not None]
-        surroundings = None
+        surroundings: Surroundings | Backdrop | None = None
+        views, window = lineup.views(which), None
         if self.aim.quick and not phase.whole:
             passes = self.passes[which] if self.passes and not phase.firms else None  # their slopes stay ramps
             surroundings = lineup.surroundings(which, [attempt.maps[which] for attempt in attempts], passes)
-        return self.aim.term(which, lineup.views(which), phase.fast, wanted, attempts[0].merit, surroundings)
+        if phase.within is not None:
+            window = around(self.aim.box(attempts[0].shape), phase.within)(views[0].model, views[0].frame)
+            # A corruption changes the rest of the photo from step to step.
+            surroundings = None if self.aim.corrupted or views[0].model.local else Backdrop(window)
+        term = self.aim.term(which, views, phase.fast, wanted, attempts[0].merit, surroundings)
+        return term if window is None else lambda canvas, rows: term(confined(canvas, window), rows)
 
     def _run(self, phase: Phase, attempts: Sequence[Attempt], scenes: Sequence[Scene]) -> None:
         aim, whole, lineup = self.aim, phase.whole, Lineup(scenes)
@@ -142,7 +151,10 @@ class Fabricator:
             if not whole:  # what a window shows is checked once, at the end
                 return [True] * len(rows)
             tried = [attempts[row] for row in rows]
-            self._referee(tried, lineup.paste(rows, [attempt.work for attempt in tried], images))
+            self._referee(tried, works := lineup.paste(rows, [attempt.work for attempt in tried], images))
+            for attempt, work in zip(tried, works):
+                if attempt.finished(phase.holds):  # a later phase may still tidy it
+                    attempt.work = work
             return [attempt.finished(phase.holds) for attempt in tried]
 
         outcome = optimise(

@@ -21,11 +21,13 @@ class Phase:
     steps: int
     rule: Rule
     margin: float | None = None  # attack only this many canvas pixels around the box
+    within: float | None = None  # show the model the whole photo, but change only this many around the box
     fast: bool = False
     stops_early: bool = True
     holds: bool = False  # go on until the clean detections hold too
     tidies: bool = False  # also take up photos whose object is placed already, if it disturbed others
     placed_only: bool = False  # and no others
+    follows: bool = False  # only photos that were in the phase before
     spot: bool = False  # attack only a square on what the last check found amiss
     firms: int = 0  # steps over which a quick network's smoothed slopes turn into the true ones
     exact: bool = False  # on the whole photo: go through the real resizing, and make use of how it rounds
@@ -58,18 +60,14 @@ def _opening(aim: Aim, size: float) -> list[Phase]:
     eps, tidy = aim.settings.eps, aim.settings.method == "direct"
     fast = eps > 1 or aim.quick  # only a quick network's bfloat16 can tell a change of one level
     if not all(model.local for model in aim.models):
-        # A transformer's detections all move together: holding them from the start keeps the object from forming.
-        return [
-            Phase(40, Momentum(max(0.5, size / 2.5), 12), None, fast, merit=Merit(1)),
-            Phase(5 * tidy, Momentum(size / 8, 8), None, fast, holds=True, tidies=True, merit=Merit(1)),
-        ]
+        return _for_transformers(size, fast, tidy)
     whole = [
-        Phase(10, Momentum(max(0.5, size / 3), 8), None, fast, holds=tidy, tidies=tidy),
-        Phase(40, Momentum(size / 2, 12, 0.7), None, fast, holds=tidy),
+        Phase(10, Momentum(max(0.5, size / 3), 8), fast=fast, holds=tidy, tidies=tidy),
+        Phase(40, Momentum(size / 2, 12, 0.7), fast=fast, holds=tidy),
     ]
     if not aim.quick:
-        return [Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast, stops_early=False), *whole]
-    window = Phase(8, Momentum(size / 2.4, 8, 0.4, 3), 80, fast, holds=tidy, merit=Merit(0.3))
+        return [Phase((4 if tidy else 5) + 3 * (eps < 3), Momentum(size, 4), 48, fast=fast, stops_early=False), *whole]
+    window = Phase(8, Momentum(size / 2.4, 8, 0.4, 3), 80, fast=fast, holds=tidy, merit=Merit(0.3))
     windows = [replace(window, steps=12, rule=Momentum(1.6 * size, 2, 0.3, 2), margin=20), window]
     if eps < 3:  # a small budget needs more pixels, and more careful steps
         windows = [replace(window, steps=20, rule=Momentum(1.1 * size, 20 / eps**2, 0.5, 5), firms=20, merit=THRIFTY)]
@@ -77,6 +75,18 @@ def _opening(aim: Aim, size: float) -> list[Phase]:
         return [*windows, *whole]
     # What mending could not put right, longer steps do not either.
     return [*windows, *_mending(size), *(replace(phase, tidies=False) for phase in whole)]
+
+
+def _for_transformers(size: float, fast: bool, tidy: bool) -> list[Phase]:
+    """Their detections all move together: holding them from the start keeps the object from forming."""
+    whole = Phase(40, Momentum(max(0.5, size / 2.5), 12), fast=fast, merit=Merit(1))
+    if not tidy:
+        return [whole]
+    # Given every pixel, the attack raises objects all over the photo.
+    near = replace(whole, steps=30, rule=Momentum(size / 1.35, 6), within=64)
+    mend = replace(whole, steps=6, rule=Momentum(size / 4, 8, sharpness=0.7), merit=Merit(2, ease=1))
+    mend = replace(mend, holds=True, tidies=True, placed_only=True)
+    return [near, replace(mend, steps=10, within=near.within), whole, replace(mend, follows=True)]
 
 
 def _mending(size: float) -> list[Phase]:

@@ -106,6 +106,13 @@ def _reframed(images: Tensor, box: np.ndarray, wanted: np.ndarray, fill: float) 
     return F.pad(images, (left, right, top, bottom), value=fill) if left or top or right or bottom else images
 
 
+def confined(canvas: Tensor, window: np.ndarray) -> Tensor:
+    """The same canvases, with a gradient in the window alone."""
+    place, fixed = (..., *slices(window)), canvas.detach().clone()
+    fixed[place] = canvas[place]
+    return fixed
+
+
 class Scene:
     """The views of all the models attacked together, and the region of the photo that they need."""
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advtools.errors import InputError
+from advtools.models import backdrop
 from advtools.models.detections import slices
 from advtools.models.predictor import Predictor
 from advtools.models.quick import smoothed
@@ -209,7 +210,7 @@ class Detector(nn.Module):
             for name in layers:
                 stack.enter_context(self.layer(name).register_forward_hook(functools.partial(keep, name)))
             # A compiled model is called through `__call__`, and would see neither hooks nor ramps.
-            found = (self.forward if layers or smoothed() else self)(
+            found = (self.forward if layers or smoothed() or backdrop.in_use() else self)(
                 canvas.contiguous(memory_format=torch.channels_last), near
             )
         if missing := set(layers) - set(features):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advtools.errors import InputError
+from advtools.models import backdrop
 from advtools.models.contract import Candidates, Detector, against_the_rest, corners, normalised
 from advtools.models.fuse import fuse_norms
 from advtools.models.hub import pretrained
@@ -41,6 +42,7 @@ class Detr(Detector):
             self.layers = (list(self._blocks())[config.num_hidden_layers * 2 // 3 - 1],)
         else:
             fuse_norms(self.net.model.backbone)
+            backdrop.admit(self.net.model.backbone)
             self.layers = ("model.input_projection",) if self.softmax else self._pyramid()
 
     def _blocks(self) -> list[str]:

@@ -14,6 +14,7 @@ from advtools.attacks.view import Scene
 from advtools.files import images, store
 from advtools.files.disk import digest
 from advtools.models import hub, yolact
+from advtools.models.backdrop import Backdrop
 from advtools.models.detections import decode_mask
 from advtools.models.load import load
 from advtools.models.locate import locate
@@ -201,6 +202,11 @@ def test_other_hugging_face_detectors(tmp_path, bus, kind):
         scene.views[0].canvas(torch.rand(1, 3, 90, 200), scene.region), model.layers, candidates=False
     )
     assert FeatureLoss(guide, scene.views)(features, torch.arange(1)) > 0
+    canvas = model.canvases([bus]).requires_grad_()
+    with Backdrop(np.array([32, 64, 96, 128])).around(torch.arange(1)):
+        logits = model.candidates(canvas).logits
+    torch.testing.assert_close(logits, model.candidates(canvas).logits)
+    assert torch.autograd.grad(logits.amax(), canvas)[0][..., 64:128, 32:96].any()
 
 
 def test_yolact_equals_the_upstream_network(tmp_path, bus):
