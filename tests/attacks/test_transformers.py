@@ -82,3 +82,17 @@ def test_a_confined_canvas_keeps_its_values():
     seen = confined(canvas, WINDOW)
     gradient = torch.autograd.grad(seen.sum(), canvas)[0]
     assert seen.equal(canvas) and gradient.sum() == gradient[..., *slices(WINDOW)].sum() == 3 * 96 * 96
+
+
+def test_a_photo_placed_near_the_box_is_not_mended_on_the_whole(monkeypatch):
+    model, taken = Patches().requires_grad_(False), []
+    fabricate = Fabricator(Aim(Fabrication(), [model], ["red patch"]), [], 2)
+
+    def run(phase, attempts, scenes):
+        """The first photo is placed at once and the second on the whole; both stay untidy."""
+        taken.append((phase.within is None, phase.holds, len(attempts)))
+        attempts[0].rank = (2, -1)
+
+    monkeypatch.setattr(fabricate, "_run", run)
+    fabricate([np.zeros((64, 64, 3), np.uint8)] * 2, [[(Detections(), [])]] * 2, [None] * 2)
+    assert taken == [(False, False, 2), (False, True, 1), (True, False, 1), (True, True, 1)]
