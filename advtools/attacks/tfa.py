@@ -3,7 +3,6 @@
 Zhang et al., "Object-fabrication Targeted Attack for Object Detection".
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from advtools.attacks.view import View
 from advtools.files.pattern import anchor
 from advtools.models.detections import sides
 from advtools.models.spec import Frame
+from advtools.models.surroundings import stride_of
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class FeatureLoss:
         """One of the guide's maps, over a view's map of this shape."""
         if self.guide.centre is None:
             return F.interpolate(values[None], shape, mode="bilinear")
-        left, top = (shift // 2 ** round(math.log2(self.guide.canvas[1] / values.shape[2]))).tolist()
+        left, top = (shift // stride_of(self.guide.canvas[1], values.shape[2])).tolist()
         room = max(abs(left), abs(top), *shape)
         return F.pad(values[None], [room] * 4)[..., room - top :, room - left :][..., : shape[0], : shape[1]]
 

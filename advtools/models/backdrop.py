@@ -1,6 +1,5 @@
 """Steps on a window for a transformer, which has to see the whole photo although its backbone does not."""
 
-import math
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advtools.models.detections import slices
-from advtools.models.surroundings import during, this_pass
+from advtools.models.surroundings import during, stride_of, this_pass
 
 type Levels = list[tuple[Tensor, Tensor]]  # a Hugging Face backbone's output: maps, each with its mask
 
@@ -46,7 +45,7 @@ class Backdrop:
             self.first = [part.detach() for part, _ in levels]
         completed = []
         for (part, _), first, (whole, mask) in zip(levels, self.first, self.whole):
-            left, top = (side // 2 ** round(math.log2(self.width / whole.shape[3])) for side in self.window[:2])
+            left, top = (side // stride_of(self.width, whole.shape[3]) for side in self.window[:2])
             right, bottom = whole.shape[3] - left - part.shape[3], whole.shape[2] - top - part.shape[2]
             completed.append((whole + F.pad(part - first, (left, right, top, bottom)), mask))
         return completed

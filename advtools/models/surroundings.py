@@ -115,6 +115,11 @@ def during(name: str, value: Any) -> Iterator[None]:
         setattr(this_pass, name, None)
 
 
+def stride_of(pixels: int, cells: int) -> int:
+    """The stride of a map that has so many cells across so many pixels."""
+    return 2 ** round(math.log2(pixels / cells))
+
+
 def cut(whole: Any, window: Sequence[int], stride: int, reach: int, pools: bool) -> Tensor:
     """A copy of the cells of a whole canvas's map [C, h, w] that a layer reads for a window."""
     left, top, right, bottom = (side // stride for side in window)
@@ -133,7 +138,7 @@ class Surroundings:
     def _cut(self, number: int, layer: Surrounded, cells: int) -> Iterator[Tensor]:
         """For a layer that sees so many cells across a window."""
         width = self.rows[0][1][2] - self.rows[0][1][0]
-        stride = 2 ** round(math.log2(width / cells))
+        stride = stride_of(width, cells)
         short = width - cells * stride  # YOLOv9 averages neighbouring cells, which leaves one fewer
         for maps, (left, top, right, bottom) in self.rows:
             window = (left, top, right - short, bottom - short)
