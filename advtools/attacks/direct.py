@@ -53,6 +53,8 @@ class Merit:
     sharing: int = NEAREST  # candidates that share the work
     roams: int = 0  # how many of the candidates are chosen by merit, and not by overlap
     ease: float = 0.3  # what is left of the goal's weight while it is reached and other objects are not held
+    worst: int = 4  # the extra objects that a step works against
+    lenient: bool = False  # any step that seems to reach the goal is worth a check, whatever else is amiss
 
 
 @dataclass(frozen=True)
@@ -140,10 +142,11 @@ class Hold:
         self.bar, self.suppresses = math.log(conf), views[0].model.spec.nms is not None
 
     def loss(self, found: Candidates, rows: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
-        """The goal's loss on a shortlist with this one added, and whether it seems reached while all else holds."""
+        """The goal's loss on a shortlist with this one added, and whether the photo is worth a check."""
         (loss, ready), aimed = goal.loss(found), self.aimed[rows]
         damage, intact = self._damage(found, rows, goal)
-        return torch.where(ready, loss * goal.merit.ease, loss) * aimed + damage, (ready | ~aimed) & intact
+        loss = torch.where(ready, loss * goal.merit.ease, loss) * aimed + damage
+        return loss, (ready | ~aimed) & (intact | goal.merit.lenient)
 
     def _damage(self, found: Candidates, rows: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         boxes, numbers, bar = self.boxes[rows], self.numbers[rows], self.bar
@@ -156,11 +159,15 @@ class Hold:
 
         best = found.logits.argmax(-1)
         known = (fit > MATCH) & (best[..., None] == numbers[:, None])
-        wanted = (best == goal.number) & (box_iou(found.boxes, goal.box) > MATCH)
+        at_box = box_iou(found.boxes, goal.box)
+        wanted = (best == goal.number) & (at_box > MATCH)
         allowed, excess = torch.cat([known, wanted[..., None]], 2), log_conf - bar
         if not self.suppresses:  # a second box on an object is reported too, and is so sure that only its odds move
+            closeness = torch.cat([fit, at_box[..., None]], 2) * allowed
+            allowed = allowed & (closeness == closeness.amax(2, keepdim=True))  # real objects may overlap: one each
             allowed = allowed & (log_conf[..., None] == log_conf[..., None].where(allowed, -1e4).amax(1, keepdim=True))
             excess = (excess - (-log_conf.expm1()).clamp(min=1e-30).log() + math.log(-math.expm1(bar))) / 4
         over = torch.where(allowed.any(2), -1, excess)
-        loss = (short + SLACK).relu().sum(1) + (over + SLACK).relu().topk(min(4, over.shape[1])).values.sum(1)
+        worst = over.topk(min(goal.merit.worst, over.shape[1])).values
+        loss = (short + SLACK).relu().sum(1) + (worst + SLACK).relu().sum(1)
         return loss * WEIGHT, (short.amax(1) < 0) & (over.amax(1) < 0)

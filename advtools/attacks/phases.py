@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from advtools.attacks import context
 from advtools.attacks.aim import Aim
-from advtools.attacks.direct import Goal, Merit, Seat
+from advtools.attacks.direct import SHORTLIST, Goal, Merit, Seat
 from advtools.attacks.rules import Momentum, Rule, Sign
 
 SPOT = 160  # pixels, on a canvas of 640: the side of a mending window
@@ -84,7 +84,9 @@ def _for_transformers(size: float, fast: bool, tidy: bool) -> list[Phase]:
         return [whole]
     # Given every pixel, the attack raises objects all over the photo.
     near = replace(whole, steps=30, rule=Momentum(size / 1.35, 6), within=64)
-    mend = replace(whole, steps=6, rule=Momentum(size / 4, 8, sharpness=0.7), merit=Merit(2, ease=1))
+    # In a crowd the harm outweighs the goal, so the step of lowest loss has often lost the object again.
+    merit = Merit(2, ease=1, worst=SHORTLIST, lenient=True)
+    mend = replace(whole, steps=6, rule=Momentum(size / 4, 8, sharpness=0.25), merit=merit)
     mend = replace(mend, holds=True, tidies=True, placed_only=True)
     return [near, replace(mend, steps=10, within=near.within), whole, replace(mend, follows=True)]
 

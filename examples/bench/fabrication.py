@@ -56,7 +56,7 @@ def eot(out: Path) -> Iterator[Row]:
 
 
 def detr(out: Path) -> Iterator[Row]:
-    rows, seconds = _direct(out, DETR, VAL[:16], eps=4)
+    rows, seconds = _direct(out, DETR, VAL[:64], eps=4)
     yield "direct on DETR-R50, eps 4", outcome(rows), seconds
 
 

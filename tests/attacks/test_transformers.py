@@ -10,6 +10,7 @@ from own_model import Patches
 from advtools.attacks.aim import Aim
 from advtools.attacks.direct import Goal, Hold
 from advtools.attacks.fabricate import Fabricator
+from advtools.attacks.phases import phases
 from advtools.attacks.view import View, confined
 from advtools.models.backdrop import LIFE, Backdrop
 from advtools.models.contract import Candidates
@@ -53,6 +54,27 @@ def test_a_second_box_on_an_object_is_harm_only_without_nms(nms, twice):
     assert ready.item() == (nms is not None)
     push = torch.autograd.grad(loss, logits)[0][0, 2, 0]
     assert (push > 0.1) == (nms is None)  # however sure the model is of it
+
+
+def test_real_objects_that_overlap_are_no_harm_without_nms():
+    model, boxes = Patches(), np.array([[0, 0, 40, 40], [80, 80, 120, 120], [80, 80, 120, 110]], np.float32)
+    model.spec = replace(model.spec, nms=None)
+    clean = Detections(boxes[1:], np.ones(2), np.array(["red patch"] * 2))
+    hold, goal = Hold([View(model, (128, 128))], [clean], [boxes[0]], 0.5), Goal(0, torch.from_numpy(boxes[0]), 0.5)
+    found = Candidates(torch.from_numpy(boxes)[None], torch.tensor([[[15.0, -20], [15, -20], [12, -20]]]))
+    loss, ready = hold.loss(found, torch.arange(1), goal)
+    assert ready.item() and loss.item() == pytest.approx(goal.merit.ease * goal.loss(found)[0].item())
+
+
+def test_mending_works_against_every_extra_object_at_once_and_checks_an_untidy_photo():
+    model, boxes = Patches(), np.array([[12 * n, 0, 12 * n + 10, 10] for n in range(10)], np.float32)
+    model.spec = replace(model.spec, nms=None)
+    mend = next(phase for phase in phases(Aim(Fabrication(), [model], ["red patch"])) if phase.holds)
+    hold = Hold([View(model, (128, 128))], [Detections()], [boxes[0]], 0.5)
+    logits = torch.tensor([[[5.0, -20]] + [[-20, 2.0 + n] for n in range(9)]], requires_grad=True)
+    goal = Goal(0, torch.from_numpy(boxes[0]), 0.5, mend.merit)
+    loss, ready = hold.loss(Candidates(torch.from_numpy(boxes)[None], logits), torch.arange(1), goal)
+    assert ready.item() and (torch.autograd.grad(loss, logits)[0][0, 1:, 1] > 0.1).all()
 
 
 def test_a_backdrop_is_exact_whenever_it_is_renewed():
