@@ -144,7 +144,7 @@ def default_batches(aim: Aim) -> tuple[int, int]:
         return (8, 8) if on_gpu else (1, 1)
     if not aim.quick:
         return (64, 64) if on_gpu else (4, 4)
-    return (128, 64) if on_gpu else (10, 1)
+    return (256, 64) if on_gpu else (10, 1)
 
 
 def attack(sources: Sources, settings: Fabrication, runtime: Runtime, output: Path | None) -> None:

@@ -131,9 +131,9 @@ def test_the_provider_is_the_one_in_use(monkeypatch):
 
 
 def test_a_cached_export_needs_no_torch(assets, tmp_path):
-    stages.attack(
-        assets / "data/guides/cow.jpg", model=assets / "models/yolov5n.pt", target="cat", output=tmp_path / "a.h5"
-    )
+    photo, model = assets / "data/guides/cow.jpg", assets / "models/yolov5n.pt"
+    # On a GPU the default backend is torch, which leaves no export.
+    stages.attack(photo, model=model, target="cat", backend="onnx", output=tmp_path / "a.h5")
     script = "import sys; from advtools import stages; stages.evaluate(sys.argv[1]); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script, Path(tmp_path / "a.h5")]).returncode == 0
 
