@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from resident import resident
 
 from advtools.files import images
 
@@ -58,7 +59,13 @@ def test_slurm(inputs, tmp_path):
     assert "2 of 2" in (tmp_path / "out/report.html").read_text()
 
 
-def test_every_target_of_the_makefile(assets, tmp_path):
+@pytest.fixture
+def forked():
+    with resident(os.environ | {"OMP_NUM_THREADS": "1"}) as environment:
+        yield environment
+
+
+def test_every_target_of_the_makefile(assets, tmp_path, forked):
     data = assets / "data"
     variables = {
         "OUT": tmp_path,
@@ -82,12 +89,12 @@ def test_every_target_of_the_makefile(assets, tmp_path):
         "STYLE_NET": "timm/resnet18.a1_in1k",
     }
     make = ["make", "-j2", "-f", ROOT / "examples/Makefile", *(f"{name}={value}" for name, value in variables.items())]
-    run(*make, "all", env=os.environ | {"OMP_NUM_THREADS": "1"})
+    run(*make, "all", env=forked)
     assert (len(list(tmp_path.glob("*.md"))), len(list(tmp_path.glob("*.png")))) == (14, 5)
     rows = json.loads((tmp_path / "table7.json").read_text())["results"]
     assert [(row["mode"], row["eps"]) for row in rows] == [("none", 8), ("class", 8), ("spatial", 8), ("dual", 8)]
-    assert "advtools " not in run(*make, "all")
-    again = run(*make, "table1", "METHODS=tfa", "STEPS=2")
+    assert "advtools " not in run(*make, "all", env=forked)
+    again = run(*make, "table1", "METHODS=tfa", "STEPS=2", env=forked)
     assert "advtools attack" in again and "advtools attention" not in again
 
 
