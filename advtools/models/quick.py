@@ -55,7 +55,7 @@ class _Stem(StandIn):
         super().__init__(conv)
         before = 2 - conv.padding[0]
         weight = F.pad(conv.weight / 255, [before, 6 - conv.kernel_size[0] - before] * 2)
-        self.blocks = nn.Conv2d(12, conv.out_channels, 3, padding=1, device="meta")
+        self.blocks = nn.Conv2d(12, conv.out_channels, 3, padding=1)  # on the meta device it would import sympy
         self.blocks.weight, self.blocks.bias = nn.Parameter(self._blocks(weight), requires_grad=False), conv.bias
 
     @staticmethod
