@@ -61,7 +61,7 @@ def serve(address):
 def call(address, *arguments):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
-        socket.send_fds(connection, [json.dumps([os.getcwd(), *arguments]).encode()], [0, 1, 2])
+        socket.send_fds(connection, [json.dumps([str(Path.cwd()), *arguments]).encode()], [0, 1, 2])
         code = connection.recv(1)
     sys.exit(code[0] if code else 1)  # a crash sends none
 

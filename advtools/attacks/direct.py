@@ -106,11 +106,12 @@ class Goal:
             merit = merit + F.logsigmoid(near.proposal)
 
         # A more confident box of the class that fits badly would take a well-placed one's place in NMS.
+        # So may one that seems as confident: bfloat16 makes ties that the prediction path breaks either way.
         best, place = torch.where((fit > MATCH) & (lead > 0), log_conf, -1e4).detach().max(1, keepdim=True)
         top, rows = found.log_conf(self.number).topk(min(NEAREST, found.boxes.shape[1]))
         boxes = pick(found.boxes, rows)
         rival_fit = box_iou(boxes, self.box)
-        rivals = (rival_fit <= MATCH) & (box_iou(boxes, pick(near.boxes, place)) > 0.45) & (top > best) & (best > -2)
+        rivals = (rival_fit <= MATCH) & (box_iou(boxes, pick(near.boxes, place)) > 0.45) & (top >= best) & (best > -2)
         eclipse = ((top - 3 * (rival_fit + 1e-3).log()) * rivals).sum(1) / rivals.sum(1).clamp(min=1)
         ready = (best[:, 0] > math.log(self.conf)) & ~rivals.any(1)
         focus = self.merit.focus + self.merit.sharpening * log_conf.detach().amax(1).exp()

@@ -1,5 +1,6 @@
 """The goal, on made-up candidates."""
 
+import pytest
 import torch
 
 from advtools.attacks.direct import NEAREST, Goal, Merit
@@ -18,6 +19,12 @@ def test_a_box_counts_as_the_prediction_path_clips_it():
     found = candidates((1, [-150, 0, 100, 100], 3))
     assert not Goal(0, BOX, 0.5).reached(found)
     assert Goal(0, BOX, 0.5, photo=torch.tensor([0.0, 0, 640, 480])).reached(found)
+
+
+@pytest.mark.parametrize(("logit", "reached"), [(2.9, True), (3, False), (3.1, False)])
+def test_a_badly_placed_box_must_be_less_confident_and_not_just_tie(logit, reached):
+    found = candidates((1, [0, 0, 100, 60], 3), (1, [0, 0, 100, 45], logit))
+    assert Goal(0, BOX, 0.5).reached(found).item() == reached
 
 
 def test_the_loss_falls_as_confidence_rises_although_the_focus_rises_too():
