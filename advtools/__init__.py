@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.9.1"
+__version__ = "0.9.2"
 
 # These libraries read their switches once, on import, so they are set before any can be imported.
 os.environ.update(

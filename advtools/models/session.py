@@ -39,6 +39,7 @@ class Session:
         providers: list = ["CPUExecutionProvider"]
         if wants_cuda := kind != "cpu" and gpu_count() > 0:
             ort.preload_dlls()  # the CUDA libraries that came with torch
+            ort.set_default_logger_severity(3)  # or it warns of a missing plugin, also when CUDA starts
             number = int(index) if index.isdecimal() else int(os.environ.get("LOCAL_RANK", 0)) % gpu_count()
             cuda = {"device_id": number, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
             providers.insert(0, ("CUDAExecutionProvider", cuda))
